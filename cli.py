@@ -1,0 +1,119 @@
+"""The command line: fewstep train, sample and eval."""
+
+import argparse
+import logging
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from .errors import FewStepError
+
+STOPPED = 130
+
+
+def _count(low: int, high: int) -> Any:
+    def whole_number(text: str) -> int:
+        if not low <= int(text) <= high:
+            raise argparse.ArgumentTypeError(f"must be from {low} to {high}, not {text}")
+        return int(text)
+
+    return whole_number
+
+
+def build_parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser("fewstep", description="Distil a diffusion model to 1-4 steps, and sample it.")
+    commands = parser.add_subparsers(dest="command", required=True)
+    train = commands.add_parser(
+        "train", help="train an adapter", epilog="Any config key may follow as --key value.", allow_abbrev=False
+    )
+    train.add_argument("config", type=Path, help="a YAML file with at least method, model, data and output")
+    train.add_argument("--dry-run", action="store_true", help="check everything and estimate time and memory")
+    train.add_argument("--child-of-node", type=Path, help=argparse.SUPPRESS)
+    sample = commands.add_parser("sample", help="write images without the server")
+    sample.add_argument("--prompt", action="append", required=True, help="may be given several times")
+    sample.add_argument("--steps", type=_count(1, 128), help="default: 4 with an adapter, 32 without")
+    sample.add_argument("--count", type=_count(1, 100_000), default=1, help="images per prompt")
+    evaluate = commands.add_parser("eval", help="measure FD-DINOv2 and draw a comparison")
+    evaluate.add_argument("--prompts", type=Path, help="a .txt file with one per line; default: the demo's classes")
+    evaluate.add_argument("--reference", type=Path, help="a folder or tar shard of images; default: the teacher's")
+    evaluate.add_argument("--steps", type=_count(1, 128), nargs="+", default=[1, 2, 4])
+    evaluate.add_argument("--count", type=_count(4, 100_000), default=2000, help="images per figure")
+    for command in (sample, evaluate):
+        command.add_argument("--model", default="demo", help="a checkpoint or diffusion model file, or demo")
+        command.add_argument("--text-encoder", action="append", default=[], help="may be given several times")
+        command.add_argument("--vae")
+        command.add_argument("--adapter", required=command is evaluate, help="a file, or a name in models/loras")
+        command.add_argument("--guidance", type=float, help="default: the adapter's, or the family's usual CFG")
+        command.add_argument("--size", type=_count(16, 8192), nargs=2, metavar=("WIDTH", "HEIGHT"))
+        command.add_argument("--seed", type=_count(0, 2**63), default=0)
+        command.add_argument("--output", type=Path, required=True, help="a folder")
+    for command in (train, sample, evaluate):
+        command.add_argument("--comfyui", type=Path, help="default: the ComfyUI that holds this pack")
+    return parser
+
+
+def split_overrides(words: Sequence[str]) -> dict[str, Any]:
+    """`--key value` and `--key=value`. A value in brackets is a YAML list, and any other stays as typed."""
+    from .training.config_file import config_key, parse_yaml
+
+    overrides, remaining = {}, iter(words)
+    for word in remaining:
+        key, equals, value = word.partition("=")
+        text = value if equals else next(remaining, None)
+        if not key.startswith("--") or text is None:
+            raise FewStepError(f"Expected --key value after the config file, but found {word}.")
+        is_list = text.startswith("[") and key not in ("--negative_prompt", "--negative-prompt")
+        overrides[config_key(key[2:])] = parse_yaml(text, key) if is_list else text
+    return overrides
+
+
+def _train(arguments: argparse.Namespace, extra: list[str]) -> int:
+    from .training.config_file import build_config, read_settings
+
+    listener, confine_to = None, None
+    if arguments.child_of_node:
+        from .host.child import follow_parent, send_event
+
+        listener, confine_to = send_event, follow_parent(arguments.child_of_node)
+    config = build_config(read_settings(arguments.config) | split_overrides(extra))
+    from .host.bootstrap import start_comfyui
+
+    start_comfyui(arguments.comfyui, config.device)
+    try:
+        from .host import run
+    except ModuleNotFoundError as error:
+        raise FewStepError(f"Training needs {error.name}. Install this pack's requirements.txt.") from error
+    if arguments.dry_run:
+        run.dry_run(config)
+        return 0
+    return 0 if run.train(config, listener, confine_to) else STOPPED
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    parser = build_parser()
+    arguments, extra = parser.parse_known_args(argv)
+    if extra and arguments.command != "train":
+        parser.error(f"unrecognized arguments: {' '.join(extra)}")
+    log = logging.getLogger("fewstep")
+    log.setLevel(logging.INFO)
+    log.handlers, log.propagate = [logging.StreamHandler(sys.stdout)], False
+    try:
+        if arguments.command == "train":
+            return _train(arguments, extra)
+        from .host.bootstrap import start_comfyui
+
+        start_comfyui(arguments.comfyui)
+        from .host import commands
+
+        (commands.sample if arguments.command == "sample" else commands.evaluate)(arguments)
+        return 0
+    except FewStepError as error:
+        print(f"Error: {error}", file=sys.stderr)
+        if getattr(arguments, "child_of_node", None):
+            from .host.child import send_event
+
+            send_event({"error": str(error)})
+        return 1
+    except KeyboardInterrupt:
+        return STOPPED

@@ -1,0 +1,20 @@
+# The Flash Diffusion paper's setting for SD3 (arXiv 2406.02347).
+method: flash
+targets: paper
+rank: 64
+lora_layers: all
+guidance: [7, 13]
+teacher_steps: 32
+mixture: [[0, 0, 0.5, 0.5], [0.1, 0.3, 0.3, 0.3], [0.25, 0.25, 0.25, 0.25], [0.4, 0.2, 0.2, 0.2]]
+adversarial: [0, 0.1, 0.3, 0.5]
+dmd: [0, 0.3, 0.5, 0.7]
+discriminator_positions: [0.01, 0.25, 0.5, 0.75]
+balance: false
+critic: student
+huber: 0
+saturation: 0
+optimizer: adamw
+lr: 1e-5
+lr_decay: false
+ema: 0
+steps: 20000

@@ -1,0 +1,40 @@
+"""Makes ComfyUI importable in a process that is not its server."""
+
+import os
+import sys
+from pathlib import Path
+
+import torch
+
+from ..errors import FewStepError
+
+PACK = Path(__file__).resolve().parent.parent
+
+
+def find_comfyui(given: Path | None) -> Path:
+    """The given folder, or else the ComfyUI that holds the pack, or else the one that scripts/dev.py set up."""
+    for folder in [given] if given else [PACK.parent.parent, PACK / ".comfyui"]:
+        if (folder / "comfy" / "model_base.py").is_file():
+            return folder.resolve()
+    place = f"in {given}" if given else "around this pack"
+    raise FewStepError(f"There is no ComfyUI {place}. Pass --comfyui with the folder that holds its main.py.")
+
+
+def start_comfyui(given: Path | None, device: str = "auto") -> None:
+    """Call before any other host module is imported: ComfyUI picks its device on import."""
+    root = find_comfyui(given)
+    if device == "cuda" and not torch.cuda.is_available():
+        raise FewStepError("device: cuda was asked for, but torch sees no GPU. Check the driver, or use device: cpu.")
+    on_gpu = device != "cpu" and torch.cuda.is_available()
+    if on_gpu:
+        torch.cuda.set_device(int(os.environ.get("LOCAL_RANK", 0)))
+    sys.path.insert(0, str(root))
+    from comfy.cli_args import args
+
+    args.cpu = not on_gpu
+    # PyTorch's fused attention has a backward pass on every device; ComfyUI's other kinds may not.
+    args.use_pytorch_cross_attention = args.disable_xformers = True
+    if (root / "extra_model_paths.yaml").is_file():
+        from utils.extra_config import load_extra_path_config
+
+        load_extra_path_config(str(root / "extra_model_paths.yaml"))

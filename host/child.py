@@ -1,0 +1,124 @@
+"""Both ends of the link between the train node and its child process. The pack's only use of subprocess.
+
+They share two files and no pipe, so the child can still save when ComfyUI dies: it writes a log that the node
+follows, and it stops when the job file or its parent is gone.
+"""
+
+import _thread
+import json
+import os
+import signal
+import subprocess
+import sys
+import tempfile
+import threading
+import time
+from collections import deque
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import psutil
+import yaml
+
+from ..errors import FewStepError
+from .bootstrap import PACK
+
+EVENT = "@fewstep "
+POLL_SECONDS = 0.2
+SECONDS_TO_SAVE = 600
+ORPHAN_SECONDS_TO_SAVE = 60
+
+Listener = Callable[[dict[str, Any]], None]
+
+
+def run_child(
+    settings: dict[str, Any], comfyui: Path, inputs: Path, listener: Listener, check_cancel: Callable[[], None]
+) -> None:
+    """Trains to the end. If `check_cancel` raises, the child saves and exits before that is passed on."""
+    log_path = Path(settings["output"]) / "train.log"
+    log_path.parent.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory() as scratch, log_path.open("ab") as log, log_path.open("rb") as follower:
+        config, job = Path(scratch) / "config.yaml", Path(scratch) / "job.json"
+        config.write_text(yaml.safe_dump(settings, default_style="'", allow_unicode=True), encoding="utf-8")
+        job.write_text(json.dumps({"parent": os.getpid(), "inputs": str(inputs)}))
+        follower.seek(0, os.SEEK_END)
+        command = [sys.executable, PACK / "train.py", config, "--comfyui", comfyui, "--child-of-node", job]
+        environment = os.environ | {"PYTHONUNBUFFERED": "1", "PYTHONIOENCODING": "utf-8"}
+        child = subprocess.Popen(command, stdin=subprocess.DEVNULL, stdout=log, stderr=log, env=environment)
+        reader = _LogReader(listener)
+        try:
+            while child.poll() is None:
+                check_cancel()
+                reader.feed(follower.read())
+                time.sleep(POLL_SECONDS)
+            reader.feed(follower.read() + b"\n")
+        finally:
+            job.unlink()
+            _wait_or_kill(child)
+    if child.returncode:
+        lines = "\n".join(reader.recent)
+        raise FewStepError(reader.error or f"The trainer ended with code {child.returncode}. From {log_path}:\n{lines}")
+
+
+class _LogReader:
+    def __init__(self, listener: Listener) -> None:
+        self.listener, self.unfinished, self.training = listener, b"", False
+        self.recent: deque[str] = deque(maxlen=20)
+        self.error: str | None = None
+
+    def feed(self, data: bytes) -> None:
+        *lines, self.unfinished = (self.unfinished + data).replace(b"\r", b"\n").split(b"\n")
+        for line in filter(None, (line.decode(errors="replace").strip() for line in lines)):
+            if line.startswith(EVENT):
+                event = json.loads(line.removeprefix(EVENT))
+                self.error = event.get("error")
+                self.training = event.get("step") != event.get("steps")
+                self.listener(event)
+            else:
+                self.recent.append(line)
+                if not self.training:
+                    self.listener({"text": line})
+
+
+def _wait_or_kill(child: subprocess.Popen[bytes]) -> None:
+    try:
+        child.wait(SECONDS_TO_SAVE)
+    except subprocess.TimeoutExpired:
+        for descendant in psutil.Process(child.pid).children(recursive=True):
+            descendant.kill()
+        child.kill()
+        child.wait()
+
+
+def send_event(event: dict[str, Any]) -> None:
+    print(f"\n{EVENT}{json.dumps(event)}", flush=True)
+
+
+def follow_parent(job: Path) -> Path:
+    """The child's end. Returns the folder that data must stay inside."""
+    try:
+        details = json.loads(job.read_text())
+        parent = psutil.Process(details["parent"])
+    except (FileNotFoundError, psutil.NoSuchProcess):
+        raise KeyboardInterrupt from None
+    # A server that was started in the background passes on an ignored SIGINT, and the stop below would do nothing.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+
+    def parent_lives() -> bool:
+        try:
+            return parent.is_running() and parent.status() != psutil.STATUS_ZOMBIE
+        except psutil.NoSuchProcess:
+            return False
+
+    def watch() -> None:
+        while job.exists() and parent_lives():
+            time.sleep(POLL_SECONDS)
+        _thread.interrupt_main()
+        while parent_lives():
+            time.sleep(POLL_SECONDS)
+        time.sleep(ORPHAN_SECONDS_TO_SAVE)
+        os._exit(1)
+
+    threading.Thread(target=watch, daemon=True).start()
+    return Path(details["inputs"])

@@ -1,0 +1,144 @@
+"""Encodes captions and pictures, and turns them into model inputs by ComfyUI's own conditioning path."""
+
+import copy
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any
+
+import comfy.model_management
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from ..errors import FewStepError
+from ..training.config import Config
+
+Tensors = dict[str, Tensor]
+
+
+def extra_channels(model: Any) -> int:
+    """How many channels of concatenated conditioning a UNet takes beside the latent."""
+    config = model.model_config.unet_config
+    return config["in_channels"] - config["out_channels"] if "model_channels" in config else 0
+
+
+def require_task_fits(model: Any, config: Config) -> None:
+    kinds = {0: "an ordinary model", 3: "the x4 upscaler", 4: "an image-conditioned model", 5: "an inpainting model"}
+    allowed = {0: ("text", "inpaint", "canny", "depth"), 3: ("upscale",), 4: ("face_swap",), 5: ("inpaint", "face_swap")}
+    channels = extra_channels(model)
+    if config.task not in allowed[channels]:
+        raise FewStepError(
+            f"task: this is {kinds[channels]}, which can learn {' or '.join(allowed[channels])}, not {config.task}."
+        )
+
+
+class ComfyEncoder:
+    """Loads the text encoder and the VAE only if the cache lacks something."""
+
+    def __init__(
+        self, load_clip: Callable[[], Any], load_vae: Callable[[], Any], model: Any, version: str, dtype: torch.dtype
+    ) -> None:
+        self.load_clip, self.load_vae, self.model, self.dtype = load_clip, load_vae, model, dtype
+        self.version = f"{version} {dtype} {extra_channels(model)}"
+
+    @cached_property
+    def clip(self) -> Any:
+        return self.load_clip()
+
+    @cached_property
+    def vae(self) -> Any:
+        return self.load_vae()
+
+    def unload(self) -> None:
+        self.__dict__.pop("clip", None)
+        self.__dict__.pop("vae", None)
+        comfy.model_management.unload_all_models()
+        comfy.model_management.soft_empty_cache()
+
+    def check_text(self, caption: str) -> None:
+        self.clip.tokenize(caption)
+
+    @torch.no_grad()
+    def encode_text(self, caption: str) -> Tensors:
+        [(embedding, extras)] = self.clip.encode_from_tokens_scheduled(self.clip.tokenize(caption))
+        tensors = {name: value for name, value in extras.items() if isinstance(value, Tensor)}
+        return {"cross_attn": embedding.to(self.dtype), **tensors}
+
+    @torch.no_grad()
+    def encode_pictures(self, pictures: Tensors) -> Tensors:
+        """The keys beside `latent`, `hint` and `mask` are those that ComfyUI's conditioning nodes set."""
+        image = pictures["image"]
+        encoded = {"latent": self._latent(image)}
+        if "lowres" in pictures:
+            encoded["concat_image"] = pictures["lowres"].movedim(-1, 0)[None] * 2 - 1
+        if "control" in pictures:
+            encoded["hint"] = (pictures["control"].movedim(-1, 0)[None] * 255).round().byte()
+        if "mask" in pictures:
+            mask = pictures["mask"].mean(-1, keepdim=True).round()
+            encoded["mask"] = mask[None, None, :, :, 0].byte()
+            if extra_channels(self.model) == 4:
+                encoded["concat_latent_image"] = self._latent(pictures["face"])
+            elif extra_channels(self.model) == 5:
+                filling = _fit_into_mask(pictures["face"], mask) if "face" in pictures else 0.5
+                encoded["concat_latent_image"] = self._latent(image * (1 - mask) + filling * mask)
+        return encoded
+
+    def _latent(self, image: Tensor) -> Tensor:
+        latent = self.vae.encode(image[None]).float()
+        if latent.shape[1] != self.model.latent_format.latent_channels:
+            raise FewStepError(f"vae: it makes {latent.shape[1]}-channel latents, which are not this model's.")
+        return latent
+
+
+def _fit_into_mask(face: Tensor, mask: Tensor) -> Tensor:
+    """The reference face, scaled to the mask's bounding box."""
+    canvas = torch.zeros_like(face)
+    if mask.any():
+        places = mask[..., 0].nonzero()
+        (top, left), (bottom, right) = places.amin(0).tolist(), (places.amax(0) + 1).tolist()
+        scaled = functional.interpolate(face.movedim(-1, 0)[None], (bottom - top, right - left), mode="bilinear")
+        canvas[top:bottom, left:right] = scaled[0].movedim(0, -1)
+    return canvas
+
+
+@dataclass
+class Row:
+    """One image's keyword arguments for `apply_model`, each tensor with a batch of one."""
+
+    inputs: dict[str, Any]
+    make_negative: Callable[[], dict[str, Any]]
+    hint: Tensor | None = None
+    kept: tuple[Tensor, Tensor] | None = None
+    """For a model that inpaints by blending: the mask, and the source latent that stays outside it."""
+    signature: tuple = field(init=False)
+
+    def __post_init__(self) -> None:
+        self.signature = tuple((name, getattr(value, "shape", value)) for name, value in self.inputs.items())
+
+    @cached_property
+    def negative(self) -> "Row":
+        row = copy.copy(self)
+        row.inputs = self.make_negative()
+        row.__post_init__()
+        return row
+
+
+def make_row(model: Any, text: Tensors, negative: Tensors, pictures: Tensors, shape: tuple[int, ...]) -> Row:
+    """`shape` is the latent's, with a batch of one."""
+    task = {name: value for name, value in pictures.items() if name.startswith("concat_")}
+    mask = pictures["mask"].float() if "mask" in pictures else None
+    kept = None
+    if mask is not None and extra_channels(model) == 5:
+        task["concat_mask"] = mask
+    elif mask is not None:
+        small = functional.interpolate(mask, shape[-2:], mode="bilinear")
+        kept = (small.reshape(1, *[1] * (len(shape) - 3), *shape[-2:]), model.process_latent_in(pictures["latent"]))
+
+    def inputs_for(prompt: Tensors) -> dict[str, Any]:
+        size = {"width": 8 * shape[-1], "height": 8 * shape[-2]}
+        noise = torch.zeros(()).expand(shape)
+        conds = model.extra_conds(**prompt, **task, **size, noise=noise, device=torch.device("cpu"), seed=0)
+        return {name: cond.cond for name, cond in conds.items()}
+
+    return Row(inputs_for(text), lambda: inputs_for(negative), pictures.get("hint"), kept)

@@ -1,0 +1,108 @@
+"""The demo model: ComfyUI's own architectures at toy size, with a stand-in text encoder and VAE."""
+
+from pathlib import Path
+from typing import Any
+
+import comfy.latent_formats
+import comfy.model_management
+import comfy.model_patcher
+import comfy.supported_models
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from ..errors import FewStepError
+from ..training.files import read_metadata, read_tensors
+
+FOLDER = Path(__file__).resolve().parent.parent / "demo"
+WEIGHTS = FOLDER / "demo_model.safetensors"
+ARCHITECTURE_KEY = "fewstep_demo"
+CLASSES = ("t-shirt", "trouser", "pullover", "dress", "coat", "sandal", "shirt", "sneaker", "bag", "ankle boot")
+TEXT_WIDTH = 16
+PIXELS = 112
+
+
+class DemoLatent(comfy.latent_formats.LatentFormat):
+    def __init__(self) -> None:
+        self.latent_rgb_factors = [[0.25] * 3] * 4
+
+
+class DemoDiT(comfy.supported_models.SD3):
+    latent_format = DemoLatent
+    # A tiny model learns a smooth function of time sooner from slower sinusoids than SD3's.
+    sampling_settings = {"shift": 1.0, "multiplier": 100}
+    unet_config = {
+        "in_channels": 4, "patch_size": 2, "depth": 2, "num_blocks": 3, "input_size": None, "pos_embed_max_size": 7,
+        "adm_in_channels": TEXT_WIDTH,
+        "context_embedder_config": {"target": "torch.nn.Linear", "params": {"in_features": TEXT_WIDTH, "out_features": 128}},
+    }  # fmt: skip
+
+
+class DemoUNet(comfy.supported_models.SD15):
+    """An epsilon model, as the benchmark's second teacher."""
+
+    latent_format = DemoLatent
+    unet_extra_config = {"num_heads": 2, "num_head_channels": -1}
+    unet_config = {
+        "image_size": 14, "in_channels": 4, "out_channels": 4, "model_channels": 32, "channel_mult": [1, 2],
+        "num_res_blocks": [1, 1], "transformer_depth": [0, 1], "transformer_depth_output": [0, 0, 1, 0],
+        "transformer_depth_middle": 1, "context_dim": TEXT_WIDTH, "use_spatial_transformer": True,
+        "use_linear_in_transformer": True, "legacy": False,
+    }  # fmt: skip
+
+
+ARCHITECTURES = {"demo": DemoDiT, "demo-unet": DemoUNet}
+
+
+class DemoClip:
+    """Encodes a class name as a one-hot vector."""
+
+    def tokenize(self, text: str) -> int:
+        name = " ".join(text.lower().split())
+        if name and name not in CLASSES:
+            raise FewStepError(f"The demo model does not know {text[:80]!r}. Its prompts are: {', '.join(CLASSES)}.")
+        return CLASSES.index(name) if name else len(CLASSES)
+
+    def encode_from_tokens_scheduled(self, tokens: int) -> list[list[Any]]:
+        vector = functional.one_hot(torch.tensor([tokens]), TEXT_WIDTH) * TEXT_WIDTH**0.5
+        return [[vector[:, None], {"pooled_output": vector}]]
+
+
+class DemoVae:
+    """Pictures are a 28x28 grey image at four times the size. The latent is that image folded 2x2."""
+
+    downscale_ratio = 8
+
+    def encode(self, pixels: Tensor) -> Tensor:
+        grey = pixels[..., :3].float().mean(-1)[:, None]
+        return functional.pixel_unshuffle(functional.avg_pool2d(grey, 4) * 2 - 1, 2)
+
+    def decode(self, latent: Tensor) -> Tensor:
+        grey = (functional.pixel_shuffle(latent.float().cpu(), 2) / 2 + 0.5).clamp(0, 1)
+        return functional.interpolate(grey, scale_factor=4.0).movedim(1, -1).repeat(1, 1, 1, 3)
+
+    def spacial_compression_encode(self) -> int:
+        return self.downscale_ratio
+
+
+def _require_demo_size(_: torch.nn.Module, inputs: tuple[Tensor, ...]) -> None:
+    height, width = (8 * side for side in inputs[0].shape[-2:])
+    if (width, height) != (PIXELS, PIXELS):
+        raise FewStepError(f"The demo model draws at {PIXELS}x{PIXELS} only, not {width}x{height}. Set that size.")
+
+
+def build_demo(architecture: str, dtype: torch.dtype = torch.float32) -> Any:
+    """A model whose weights are still raw memory."""
+    config_class = ARCHITECTURES[architecture]
+    config = config_class(config_class.unet_config)
+    config.set_inference_dtype(dtype, None)
+    model = config.get_model({})
+    model.diffusion_model.register_forward_pre_hook(_require_demo_size)
+    devices = comfy.model_management.get_torch_device(), comfy.model_management.unet_offload_device()
+    return comfy.model_patcher.ModelPatcher(model, *devices)
+
+
+def load_demo(path: Path = WEIGHTS, dtype: torch.dtype = torch.float32) -> Any:
+    patcher = build_demo(read_metadata(path)[ARCHITECTURE_KEY], dtype)
+    patcher.model.diffusion_model.load_state_dict(read_tensors(path))
+    return patcher

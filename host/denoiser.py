@@ -1,0 +1,166 @@
+"""Presents any of ComfyUI's models to the trainer as one velocity function."""
+
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from contextlib import nullcontext, suppress
+from typing import Any
+
+import comfy.model_management
+import torch
+from comfy.ldm.modules.attention import attention_basic
+from torch import Tensor, nn
+
+from ..samplers.embedding import StepEmbedding
+from ..samplers.schedule import per_row
+from ..training.adapter_file import EMBEDDING_PREFIX
+from ..training.config import Config
+from ..training.contract import Role, pick
+from .backprop import checkpoint_blocks, protect_from_in_place_adds
+from .conditioning import Row
+from .families import Family
+from .model_schedule import schedule_of
+from .roles import LoraRoles, WholeModel
+from .step_hook import adding_to_timestep, embedding_width, takes_guidance
+
+PATCH = 2
+SMALL_LATENT = 32 * 32
+
+
+class _TapReachedError(Exception):
+    """Ends a forward pass at the discriminator's layer."""
+
+
+class ComfyDenoiser:
+    """Takes over `model`, which no sampler may use afterwards: peft changes its modules."""
+
+    def __init__(
+        self, model: Any, family: Family, config: Config, device: torch.device, dtype: torch.dtype, control: Any = None
+    ) -> None:
+        comfy.model_management.in_training = True
+        self.model, self.family, self.device, self.dtype, self.control = model, family, device, dtype, control
+        self.schedule = schedule_of(model.model_sampling)
+        self.takes_guidance = takes_guidance(model)
+        network = model.to(device).diffusion_model.eval()
+        # ComfyUI computes in the storage dtype, or for fp8 in one of its own choice.
+        model.manual_cast_dtype = dtype
+        learners: list[Role] = ["student", "critic"] if config.trains_critic else ["student"]
+        width = embedding_width(network, family)
+        self.embeddings = {role: StepEmbedding(width).to(device) for role in learners if config.method == "shortcut"}
+        self.roles: LoraRoles | WholeModel = (
+            WholeModel(network) if config.from_scratch else LoraRoles(network, learners, config.rank, config.lora_layers)
+        )
+        if family.adds_in_place:
+            protect_from_in_place_adds(network)
+        if config.gradient_checkpointing:
+            checkpoint_blocks(network, family, lambda: self.roles.active, self.roles.switch_to)
+        if control is not None:
+            control.pre_run(model, model.model_sampling.percent_to_sigma)
+            control.timestep_range = None
+            if hasattr(control, "control_model"):
+                control.control_model.to(device)
+
+    def trainable(self, role: Role) -> dict[str, nn.Parameter]:
+        return self.roles.trainable(role) | self._embedding_weights(role)
+
+    def export(self) -> dict[str, Tensor]:
+        return {**self.roles.export(), **self._embedding_weights("student")}
+
+    def velocity(
+        self,
+        role: Role,
+        x: Tensor,
+        level: Tensor,
+        conditions: Sequence[Row],
+        guidance: Tensor | None = None,
+        jump: Tensor | None = None,
+    ) -> Tensor:
+        offset = None
+        if role in self.embeddings:
+            jumps = torch.zeros_like(level) if jump is None else jump
+            scales = torch.ones_like(level) if guidance is None else guidance
+            offset = self.embeddings[role](self._on_device(jumps), self._on_device(scales))
+
+        def run(rows: Tensor | slice, group: Sequence[Row]) -> Tensor:
+            network = self.model.diffusion_model
+            with nullcontext() if offset is None else adding_to_timestep(network, self.family, offset[rows]):
+                data = self._predict(role, x[rows], level[rows], group, None if guidance is None else guidance[rows])
+            if group[0].kept:
+                mask, source = (self._on_device(torch.cat(parts)) for parts in zip(*(row.kept for row in group)))  # type: ignore[misc] # noqa: B905
+                data = data * mask + source * (1 - mask)
+            return data
+
+        return (x - _by_signature(run, conditions)) / per_row(level, x)
+
+    def features(self, x: Tensor, level: Tensor, conditions: Sequence[Row]) -> Tensor:
+        tap, found = self.family.tap, []
+        module = self.model.diffusion_model.get_submodule(tap.path)
+        if tap.depth is not None:
+            module = module[round(tap.depth * (len(module) - 1))]
+
+        def stop_here(_module: nn.Module, _inputs: Any, output: Any) -> None:
+            found.append(output if tap.output is None else output[tap.output])
+            raise _TapReachedError
+
+        def run(rows: Tensor | slice, group: Sequence[Row]) -> Tensor:
+            with suppress(_TapReachedError):
+                self._predict("teacher", x[rows], level[rows], group, None)
+            return self._as_grid(found.pop(), x).float()
+
+        # A UNet calls its middle block's layers one by one, never the block itself.
+        with (module[-1] if isinstance(module, nn.Sequential) else module).register_forward_hook(stop_here):
+            return _by_signature(run, conditions)
+
+    def _predict(self, role: Role, x: Tensor, level: Tensor, group: Sequence[Row], guidance: Tensor | None) -> Tensor:
+        self.roles.switch_to(role)
+        inputs = {
+            name: self._on_device(torch.cat([row.inputs[name] for row in group])) if isinstance(value, Tensor) else value
+            for name, value in group[0].inputs.items()
+        }
+        if self.takes_guidance and guidance is not None:
+            inputs["guidance"] = self._on_device(guidance)
+        sigma = self._on_device(self.schedule.to_sigma(level))
+        x = x * per_row(self.schedule.input_scale(level), x)
+        with torch.autocast(self.device.type, self.dtype) if self.dtype == torch.bfloat16 else nullcontext():
+            if self.control is not None:
+                inputs["control"] = self._control_signal(x, sigma, inputs, group)
+            return self.model.apply_model(x, sigma, transformer_options=self._options(x), **inputs)
+
+    def _options(self, x: Tensor) -> dict[str, Any]:
+        # On a CPU the fused attention's bf16 backward pass is slow, and a small latent needs no memory saving.
+        if x.is_cpu and self.dtype == torch.bfloat16 and x.shape[2:].numel() <= SMALL_LATENT:
+            return {"optimized_attention_override": lambda _, *args, **kwargs: attention_basic(*args, **kwargs)}
+        return {}
+
+    @torch.no_grad()
+    def _control_signal(self, x: Tensor, sigma: Tensor, inputs: dict[str, Any], group: Sequence[Row]) -> Any:
+        self.control.cond_hint_original = torch.cat([row.hint for row in group if row.hint is not None]) / 255
+        self.control.cond_hint = self.control.control_input = None
+        return self.control.get_control(x, sigma, inputs, 1, {})
+
+    def _as_grid(self, hidden: Tensor, x: Tensor) -> Tensor:
+        if hidden.ndim == 4:
+            return hidden[:, :, None]
+        grid = (x.shape[2] if x.ndim == 5 else 1, -(-x.shape[-2] // PATCH), -(-x.shape[-1] // PATCH))
+        count = grid[0] * grid[1] * grid[2]
+        # Image tokens come after any text tokens. Z-Image pads them to a multiple.
+        padding = -count % (getattr(self.model.diffusion_model, "pad_tokens_multiple", None) or 1)
+        first = hidden.shape[1] - padding - count
+        return hidden[:, first : first + count].mT.unflatten(2, grid)
+
+    def _embedding_weights(self, role: Role) -> dict[str, nn.Parameter]:
+        weights = self.embeddings[role].named_parameters() if role in self.embeddings else ()
+        return {EMBEDDING_PREFIX + name: weight for name, weight in weights}
+
+    def _on_device(self, values: Tensor) -> Tensor:
+        return values.to(self.device, non_blocking=True)
+
+
+def _by_signature(run: Callable[[Tensor | slice, Sequence[Row]], Tensor], conditions: Sequence[Row]) -> Tensor:
+    """Prompts of different lengths run apart, as in ComfyUI's sampler: padding them would change the result."""
+    groups = defaultdict(list)
+    for index, row in enumerate(conditions):
+        groups[row.signature].append(index)
+    if len(groups) == 1:
+        return run(slice(None), conditions)
+    members = [torch.tensor(indices) for indices in groups.values()]
+    return torch.cat([run(rows, pick(conditions, rows)) for rows in members])[torch.cat(members).argsort()]

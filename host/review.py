@@ -1,0 +1,105 @@
+"""Previews and the closing report: teacher and student on fixed seeds."""
+
+from collections import defaultdict
+from collections.abc import Iterator
+from pathlib import Path
+from statistics import fmean
+from typing import Literal
+
+import torch
+from PIL import Image
+from torch import Tensor
+from tqdm import tqdm
+
+from ..errors import FewStepError
+from ..samplers.noise import Stream
+from ..training.config import Method
+from ..training.data.order import Order
+from ..training.files import PICTURE_NAME, REPORT_NAME, replacing
+from ..training.generate import generate
+from ..training.metrics import ClipScore, Dino, frechet_distance, judged_size
+from ..training.pictures import comparison_picture, steps_label
+from ..training.report import write_report
+from ..training.saves import History
+from .workbench import Workbench
+
+TEACHER_STEPS = 32
+STUDENT_STEPS = (1, 2, 4)
+COLUMNS = 4
+
+Sampler = tuple[Method | Literal["teacher"], int]
+
+
+class Review:
+    def __init__(self, bench: Workbench) -> None:
+        self.bench, self.config = bench, bench.config
+        self.clip_score = ClipScore(self.config.clip_model) if self.config.clip_model else None
+        method = self.config.method
+        self.best: Sampler = (method if self.config.from_scratch else "teacher", TEACHER_STEPS)
+        few_steps: list[Sampler] = [] if self.config.from_scratch else [("teacher", 4)]
+        self.samplers: list[Sampler] = [self.best, *few_steps, *((method, steps) for steps in STUDENT_STEPS)]
+        self._teacher_rows: dict[Sampler, list[Tensor]] = {}
+        self.columns = self._batches(COLUMNS, 1)
+
+    def preview(self) -> Image.Image:
+        rows = {}
+        for sampler in self.samplers:
+            row = self._teacher_rows.get(sampler) or [part[0] for part in self._draw(sampler, self.columns, "shown")]
+            if sampler[0] == "teacher":
+                self._teacher_rows[sampler] = row
+            rows[_label(sampler)] = row
+        return comparison_picture(rows, self._captions(self.columns))
+
+    def write_report(self, history: History) -> Path:
+        picture = self.preview()
+        with replacing(self.config.folder / PICTURE_NAME) as scratch:
+            picture.save(scratch, "PNG")
+        try:
+            scores, note = self._scores()
+        except FewStepError as error:
+            scores, note = {}, f"Not measured. {error}"
+        path = self.config.folder / REPORT_NAME
+        write_report(path, self.config, history, picture, self._captions(self.columns), scores, note)
+        return path
+
+    def _scores(self) -> tuple[dict[str, dict[str, float]], str]:
+        count = self.config.report_samples
+        if count < 2:
+            return {}, "Not measured: report_samples is below 2."
+        size = min(count, self.config.batch_size)
+        batches = self._batches(-(-count // size), size)
+        dino = Dino(judged_size(self.config.resolution), self.bench.device)
+        reference = dino.of_all(self._draw(self.best, batches, "reference"))
+        scores: dict[str, dict[str, float]] = defaultdict(dict)
+        for sampler in tqdm(self.samplers, "Scoring"):
+            features, agreement = [], []
+            for numbers, pictures in zip(batches, self._draw(sampler, batches, "scored"), strict=True):
+                features.append(dino(pictures))
+                agreement += self.clip_score(pictures, self._captions([numbers])) if self.clip_score else []
+            scores[_label(sampler)]["FD-DINOv2"] = frechet_distance(torch.cat(features), reference)
+            if agreement:
+                scores[_label(sampler)]["CLIP score"] = fmean(agreement)
+        return scores, (
+            f"FD-DINOv2 of {len(reference)} samples of training prompts, against as many of the first row's on other "
+            "seeds. Lower is better. Few samples inflate every figure, so read each against the first row."
+        )
+
+    def _batches(self, count: int, size: int) -> list[list[int]]:
+        order = Order(self.bench.order.buckets, size, self.config.seed + 1)
+        return [order.items(draw) for draw in range(count)]
+
+    def _captions(self, batches: list[list[int]]) -> list[str]:
+        return [self.bench.dataset.item(number)[0] for numbers in batches for number in numbers]
+
+    def _draw(self, sampler: Sampler, batches: list[list[int]], seeds: str) -> Iterator[Tensor]:
+        bench = self.bench
+        for index, numbers in enumerate(batches):
+            batch = bench.batch(numbers)
+            noise = Stream(seeds, index).normal(batch.shape, bench.device)
+            with bench.average.applied():
+                latents = generate(bench.net, sampler[0], noise, batch.conditions, sampler[1], bench.usual_guidance)
+            yield bench.decode(latents)
+
+
+def _label(sampler: Sampler) -> str:
+    return steps_label("Teacher" if sampler[0] == "teacher" else "Student", sampler[1])

@@ -1,0 +1,166 @@
+"""A training run from a config to its adapter and report, and the dry run."""
+
+import logging
+import sqlite3
+import tempfile
+import time
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from datetime import timedelta
+from pathlib import Path
+
+import psutil
+import torch
+from accelerate import Accelerator, InitProcessGroupKwargs
+from comfy.cli_args import args as comfy_args
+
+from ..errors import FewStepError
+from ..training.config import Config
+from ..training.data.order import Order
+from ..training.files import REPORT_NAME
+from ..training.loop import run_updates
+from ..training.monitor import Listener, Monitor
+from ..training.saves import Saves, claim_folder
+from .review import Review
+from .workbench import Workbench
+
+log = logging.getLogger("fewstep")
+CACHE_NAME = "cache.sqlite"
+
+
+def make_accelerator() -> Accelerator:
+    # The other processes wait while the first one encodes the data, which can take hours.
+    return Accelerator(cpu=comfy_args.cpu, kwargs_handlers=[InitProcessGroupKwargs(timeout=timedelta(days=1))])
+
+
+@contextmanager
+def explaining_failures(config: Config) -> Iterator[None]:
+    try:
+        yield
+    except sqlite3.Error as error:
+        raise FewStepError(
+            f"The cache in {config.cache or config.output} failed: {error}. If the disk is full, free some space; "
+            f"otherwise delete {CACHE_NAME}. Then run again."
+        ) from error
+    except (RuntimeError, MemoryError) as error:
+        if not isinstance(error, torch.OutOfMemoryError | MemoryError) and "can't allocate memory" not in str(error):
+            raise
+        raise FewStepError("Out of memory. Try, in this order:\n  " + "\n  ".join(memory_remedies(config))) from error
+
+
+def memory_remedies(config: Config) -> list[str]:
+    remedies = {
+        "gradient_checkpointing: true": not config.gradient_checkpointing,
+        f"batch_size: 1 with accumulation: {config.batch_size * config.accumulation}": config.batch_size > 1,
+        "fp8_base: true": not config.fp8_base and not config.from_scratch,
+        "precision: bf16": config.precision == "fp32",
+        f"rank: {config.rank // 2}": config.rank > 8,
+        f"fewer frames than {config.frames}": config.frames > 1,
+        f"a resolution below {config.resolution}": True,
+    }
+    return [remedy for remedy, applies in remedies.items() if applies]
+
+
+def describe(bench: Workbench) -> None:
+    config, dataset = bench.config, bench.dataset
+    for label, names in (("Skipped", dataset.findings.skipped), ("No caption", dataset.findings.uncaptioned)):
+        if names:
+            more = f", and {len(names) - 50} more" if len(names) > 50 else ""
+            log.warning("%s (%d): %s%s", label, len(names), ", ".join(names[:50]), more)
+    sizes = ", ".join(f"{len(items)} at {width}x{height}" for (width, height), items in dataset.buckets().items())
+    log.info("Plan: %s on %s, task %s, guidance %g-%g", config.method, bench.family.name, config.task, *config.guidance)
+    log.info("  data: %s (%s)", "images" if dataset.has_images else "prompts alone", sizes)
+    log.info(
+        "  %d steps of %d x %d on %d %s process(es) in %s",
+        *(config.steps, config.batch_size, config.accumulation, bench.accelerator.num_processes),
+        *(bench.device.type, bench.dtype),
+    )
+
+
+def train(config: Config, listener: Listener | None = None, confine_to: Path | None = None) -> bool:
+    """Starts or resumes the run. Returns False if it was asked to stop, and saved."""
+    accelerator = make_accelerator()
+    with ExitStack() as stack:
+        if accelerator.is_main_process:
+            stack.enter_context(claim_folder(config.folder))
+        with explaining_failures(config):
+            bench = Workbench(config, accelerator)
+        config = bench.config
+        stack.enter_context(explaining_failures(config))
+        saves = Saves(config)
+        saves.require_same(bench.digests | {"processes": accelerator.num_processes})
+        cache = Path(config.cache).expanduser() if config.cache else config.folder
+        with accelerator.main_process_first():
+            cache.mkdir(parents=True, exist_ok=True)
+            dataset = bench.open_data(cache / CACHE_NAME, confine_to)
+            saves.require_same({"data": dataset.digest()})
+            if accelerator.is_main_process:
+                describe(bench)
+                # Previews need it hours from now, so a missing VAE must fail here.
+                bench.encoder.vae  # noqa: B018
+                dataset.encode(bench.encoder)
+        trainer = bench.make_trainer()
+        history = saves.resume(trainer)
+        if not accelerator.is_main_process:
+            return run_updates(trainer, saves, history, lambda _: None)
+
+        if trainer.step:
+            log.info("Resuming at step %d.", trainer.step)
+        review, was_finished = Review(bench), trainer.step == config.steps
+        monitor = stack.enter_context(Monitor(config, trainer.step, review.preview, listener))
+        if not run_updates(trainer, saves, history, monitor.after_update):
+            log.info("Stopped and saved at step %d. Run the same command to resume.", trainer.step)
+            return False
+        monitor.close()
+        log.info("Adapter: %s", bench.export(config.folder))
+        if not (was_finished and (config.folder / REPORT_NAME).exists()):
+            review.write_report(history)
+        log.info("Report: %s", config.folder / REPORT_NAME)
+        return True
+
+
+def dry_run(config: Config) -> None:
+    """Checks everything, then times a few real updates of the costliest phase. Writes nothing that stays."""
+    with explaining_failures(config):
+        bench = Workbench(config, make_accelerator())
+    config = bench.config
+    with tempfile.TemporaryDirectory() as scratch, explaining_failures(config):
+        dataset = bench.open_data(Path(scratch) / CACHE_NAME)
+        Saves(config).require_same(bench.digests | {"data": dataset.digest()})
+        describe(bench)
+        for caption in dataset.captions():
+            bench.encoder.check_text(caption)
+        bench.encoder.vae  # noqa: B018
+        largest = max(dataset.buckets().items(), key=lambda bucket: bucket[0][0] * bucket[0][1])[1]
+        bench.order = Order([largest[: config.batch_size]], config.batch_size, config.seed)
+        dataset.encode(bench.encoder, list(largest[: config.batch_size]))
+        seconds = _seconds_per_update(bench)
+        dataset.db.close()
+    log.info("Estimated time: %s (%.2f s an update)", timedelta(seconds=round(seconds * config.steps)), seconds)
+    log.info("Peak memory: %.1f GB on the %s", _peak_bytes(bench.device) / 1e9, bench.device.type.upper())
+    log.info("Dry run: nothing was trained or saved.")
+
+
+def _seconds_per_update(bench: Workbench) -> float:
+    config, trainer = bench.config, bench.make_trainer()
+    if bench.device.type == "cuda":
+        torch.cuda.reset_peak_memory_stats()
+    trainer.step = config.steps - 1
+    times = []
+    for _ in range(4):
+        # One step again and again: its rollout is made the first time, and is priced apart below.
+        started = time.perf_counter()
+        trainer.update()
+        times.append(time.perf_counter() - started)
+        trainer.step -= 1
+    if config.method == "flow" or (config.targets == "paper" and bench.dataset.has_images):
+        return min(times[1:])
+    started = time.perf_counter()
+    bench.examples.rollout((config.steps * config.accumulation + 64) * config.rollout_reuse).end.cpu()
+    return min(times[1:]) + (time.perf_counter() - started) * config.accumulation / config.rollout_reuse
+
+
+def _peak_bytes(device: torch.device) -> int:
+    if device.type == "cuda":
+        return torch.cuda.max_memory_reserved()
+    return psutil.Process().memory_info().rss

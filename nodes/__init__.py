@@ -1,0 +1,21 @@
+"""The ComfyUI nodes: schemas, and a thin `execute` over `host`."""
+
+from comfy_api.latest import ComfyExtension, io
+
+from .loaders import FewStepDemoLoader, FewStepFlashLoader, FewStepShortcutPatch
+from .samplers import FewStepCustomSampler, FewStepFlashSampler, FewStepGuidedShortcutSampler, FewStepShortcutSampler
+from .train import FewStepTrain
+
+
+class FewStepExtension(ComfyExtension):
+    async def get_node_list(self) -> list[type[io.ComfyNode]]:
+        return [
+            FewStepDemoLoader,
+            FewStepFlashLoader,
+            FewStepShortcutPatch,
+            FewStepFlashSampler,
+            FewStepShortcutSampler,
+            FewStepGuidedShortcutSampler,
+            FewStepCustomSampler,
+            FewStepTrain,
+        ]

@@ -1,0 +1,90 @@
+"""The nodes that load the demo model and the adapters."""
+
+from typing import Any, Literal
+
+from comfy_api.latest import io
+
+from ..errors import FewStepError
+from ..host import demo
+from ..host.adapters import adapter_names, adapter_path, apply_adapter, loaded_adapter
+from .common import CATEGORY, show_text
+
+
+class FewStepDemoLoader(io.ComfyNode):
+    @classmethod
+    def define_schema(cls) -> io.Schema:
+        return io.Schema(
+            node_id="FewStepDemoLoader",
+            display_name="FewStep Demo Loader",
+            category=CATEGORY,
+            description=f"A tiny model that needs no download. It draws at 112x112: {', '.join(demo.CLASSES)}.",
+            outputs=[
+                io.Model.Output(tooltip="The demo teacher, which needs about 32 steps on its own."),
+                io.Clip.Output(tooltip="Takes one of the ten class names, or an empty prompt."),
+                io.Vae.Output(tooltip="Converts between 112x112 grey images and the model's latent."),
+            ],
+        )
+
+    @classmethod
+    def execute(cls) -> io.NodeOutput:
+        return io.NodeOutput(demo.load_demo(), demo.DemoClip(), demo.DemoVae())
+
+
+class AdapterLoader(io.ComfyNode):
+    method: Literal["flash", "shortcut"]
+    title: str
+    summary: str
+
+    @classmethod
+    def define_schema(cls) -> io.Schema:
+        return io.Schema(
+            node_id=cls.__name__,
+            display_name=cls.title,
+            category=CATEGORY,
+            description=cls.summary,
+            inputs=[
+                io.Model.Input("model", tooltip="The base model that the adapter was trained on, or a fine-tune of it."),
+                io.Combo.Input(
+                    "adapter",
+                    options=adapter_names(),
+                    default=f"demo_{cls.method}.safetensors",
+                    tooltip="A file in models/loras, a demo adapter, or the output of FewStep Train.",
+                ),
+                io.Float.Input(
+                    "strength", default=1.0, min=0.0, max=2.0, step=0.01, tooltip="1 is as trained, and 0 is the base."
+                ),
+            ],
+            outputs=[io.Model.Output(tooltip="The model with the adapter, for a FewStep sampler.")],
+            hidden=[io.Hidden.unique_id],
+        )
+
+    @classmethod
+    def fingerprint_inputs(cls, adapter: str | None = None, **_: Any) -> int | None:
+        """A file that is replaced under the same name is loaded again. A linked name is not known yet."""
+        try:
+            return adapter_path(adapter).stat().st_mtime_ns if adapter else None
+        except FewStepError:
+            return None
+
+    @classmethod
+    def execute(cls, model: Any, adapter: str, strength: float) -> io.NodeOutput:
+        patched = apply_adapter(model, adapter_path(adapter), strength, cls.method)
+        loaded = loaded_adapter(patched)
+        assert loaded is not None
+        text = f"{loaded.modules} of {loaded.modules} modules matched"
+        if loaded.info and cls.method == "shortcut":
+            text += "\nguidance {:g} to {:g}".format(*loaded.info.guidance)
+        show_text(cls, text)
+        return io.NodeOutput(patched)
+
+
+class FewStepFlashLoader(AdapterLoader):
+    method = "flash"
+    title = "FewStep Flash Loader"
+    summary = "Loads a Flash Diffusion LoRA in any key style, and stops unless every module matches."
+
+
+class FewStepShortcutPatch(AdapterLoader):
+    method = "shortcut"
+    title = "FewStep Shortcut Patch"
+    summary = "Adds a Shortcut adapter's LoRA, and its step-size and guidance inputs, to a model."

@@ -1,0 +1,175 @@
+"""The sampler nodes."""
+
+from typing import Any, get_args
+
+import latent_preview
+from comfy_api.latest import io
+from torch import Tensor
+
+from ..errors import FewStepError
+from ..host.sampling import Latent, Spacing, plan_flash, plan_for_adapter, plan_shortcut, run_sampler
+from ..samplers.schedule import FINEST_STEPS
+from .common import CATEGORY
+
+
+def _step_inputs() -> list[io.Input]:
+    return [
+        io.Int.Input("steps", default=4, min=1, max=FINEST_STEPS, tooltip="Model calls. 1 to 4 is the usual range."),
+        io.Float.Input(
+            "denoise",
+            default=1.0,
+            min=0.0,
+            max=1.0,
+            step=0.01,
+            tooltip="1 starts from pure noise. Less keeps more of the input latent, and 0 returns it unchanged.",
+        ),
+    ]
+
+
+def _schedule_input() -> io.Input:
+    return io.Combo.Input(
+        "schedule",
+        options=list(get_args(Spacing)),
+        default="adapter",
+        optional=True,
+        tooltip="For Flash: the points that the adapter was trained on, diffusers' LCMScheduler, or the authors' for SD3.",
+    )
+
+
+def _schema(node_id: str, title: str, description: str, loader: str, *more: io.Input) -> io.Schema:
+    return io.Schema(
+        node_id=node_id,
+        display_name=title,
+        category=CATEGORY,
+        description=description,
+        inputs=[
+            io.Model.Input("model", tooltip=f"From {loader}."),
+            io.Conditioning.Input("positive", tooltip="The prompt, with any ControlNet or inpainting conditioning."),
+            io.Latent.Input("latent_image", tooltip="An empty latent, or an encoded image with or without a mask."),
+            io.Int.Input(
+                "seed", default=0, min=0, max=2**64 - 1, control_after_generate=True, tooltip="The seed of the noise."
+            ),
+            *_step_inputs(),
+            *more,
+        ],
+        outputs=[io.Latent.Output(tooltip="The finished latent.")],
+    )
+
+
+def _run(model: Any, plan: tuple[Any, Tensor], positive: Any, latent: Latent, seed: int, **cfg: Any) -> io.NodeOutput:
+    callback = latent_preview.prepare_callback(model, max(0, len(plan[1]) - 1))
+    return io.NodeOutput(run_sampler(model, plan, positive, latent, seed, callback=callback, **cfg))
+
+
+class FewStepFlashSampler(io.ComfyNode):
+    @classmethod
+    def define_schema(cls) -> io.Schema:
+        return _schema(
+            "FewStepFlashSampler",
+            "FewStep Flash Sampler",
+            "Samples a Flash adapter: one model call per step, and no CFG.",
+            "FewStep Flash Loader",
+            _schedule_input(),
+        )
+
+    @classmethod
+    def execute(
+        cls, model: Any, positive: Any, latent_image: Latent, seed: int, steps: int, denoise: float,
+        schedule: Spacing = "adapter",
+    ) -> io.NodeOutput:  # fmt: skip
+        return _run(model, plan_flash(model, steps, denoise, schedule), positive, latent_image, seed)
+
+
+class FewStepShortcutSampler(io.ComfyNode):
+    @classmethod
+    def define_schema(cls) -> io.Schema:
+        return _schema(
+            "FewStepShortcutSampler",
+            "FewStep Shortcut Sampler",
+            "Samples a Shortcut adapter at the guidance that it was trained for.",
+            "FewStep Shortcut Patch",
+            io.Conditioning.Input("negative", optional=True, tooltip=f"Only at {FINEST_STEPS} steps, with cfg above 1."),
+            io.Float.Input(
+                "cfg",
+                default=1.0,
+                min=1.0,
+                max=30.0,
+                step=0.1,
+                optional=True,
+                tooltip=f"Leave at 1. At {FINEST_STEPS} steps, ordinary CFG against the negative prompt.",
+            ),
+        )
+
+    @classmethod
+    def execute(
+        cls, model: Any, positive: Any, latent_image: Latent, seed: int, steps: int, denoise: float,
+        negative: Any = None, cfg: float = 1.0,
+    ) -> io.NodeOutput:  # fmt: skip
+        plan = plan_shortcut(model, steps, denoise)
+        if negative is None and cfg != 1:
+            raise FewStepError("cfg above 1 needs a negative prompt. Connect one, or set cfg to 1.")
+        if negative is not None and cfg == 1:
+            raise FewStepError(
+                f"A negative prompt does nothing at cfg 1. Disconnect it, or raise cfg and use {FINEST_STEPS} steps."
+            )
+        return _run(model, plan, positive, latent_image, seed, negative=negative, cfg=cfg)
+
+
+class FewStepGuidedShortcutSampler(io.ComfyNode):
+    @classmethod
+    def define_schema(cls) -> io.Schema:
+        return _schema(
+            "FewStepGuidedShortcutSampler",
+            "FewStep Guided Shortcut Sampler",
+            "Samples a Shortcut adapter with a guidance slider, at one model call per step.",
+            "FewStep Shortcut Patch",
+            io.Float.Input(
+                "guidance",
+                default=3.5,
+                min=1.0,
+                max=30.0,
+                step=0.1,
+                tooltip="Acts as the teacher's CFG, within the range that the patch node shows. Overrides FluxGuidance.",
+            ),
+        )
+
+    @classmethod
+    def execute(
+        cls, model: Any, positive: Any, latent_image: Latent, seed: int, steps: int, denoise: float, guidance: float
+    ) -> io.NodeOutput:
+        return _run(model, plan_shortcut(model, steps, denoise, guidance), positive, latent_image, seed)
+
+
+class FewStepCustomSampler(io.ComfyNode):
+    @classmethod
+    def define_schema(cls) -> io.Schema:
+        return io.Schema(
+            node_id="FewStepCustomSampler",
+            display_name="FewStep Custom Sampler",
+            category=CATEGORY,
+            description="The sampler and sigmas of the model's adapter, for SamplerCustomAdvanced with a BasicGuider.",
+            inputs=[
+                io.Model.Input("model", tooltip="From FewStep Shortcut Patch or Flash Loader. Give the guider the same."),
+                *_step_inputs(),
+                io.Float.Input(
+                    "guidance",
+                    default=0.0,
+                    min=0.0,
+                    max=30.0,
+                    step=0.1,
+                    optional=True,
+                    tooltip="For a Shortcut adapter. 0 is as trained.",
+                ),
+                _schedule_input(),
+            ],
+            outputs=[
+                io.Sampler.Output(tooltip="Flash or Shortcut, as the adapter needs."),
+                io.Sigmas.Output(tooltip="The noise levels of the steps."),
+            ],
+        )
+
+    @classmethod
+    def execute(
+        cls, model: Any, steps: int, denoise: float, guidance: float = 0.0, schedule: Spacing = "adapter"
+    ) -> io.NodeOutput:
+        return io.NodeOutput(*plan_for_adapter(model, steps, denoise, guidance or None, schedule))

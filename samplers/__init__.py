@@ -1,0 +1,1 @@
+"""The maths of sampling. Nothing here imports ComfyUI."""

@@ -1,0 +1,1 @@
+"""The sections of the benchmark. Each returns a Markdown table."""

@@ -1,0 +1,37 @@
+"""Latent consistency distillation (arXiv 2310.04378) with the settings of diffusers' LoRA example: a baseline only."""
+
+import torch
+from fewstep.samplers.schedule import add_noise, per_row
+from fewstep.training.contract import Learner, Losses
+from fewstep.training.teacher import Examples, guided_velocity
+from torch import Tensor, nn
+
+SOLVER_STEPS = 50
+HUBER = 0.001
+
+
+class LatentConsistency:
+    """The student's end point from one level should be its own end point from one teacher step further on."""
+
+    def __init__(self, examples: Examples) -> None:
+        self.examples = examples
+
+    def helpers(self) -> dict[str, Learner]:
+        return {}
+
+    def backward(self, draw: int, progress: float) -> Losses:
+        net, stream = self.examples.net, self.examples.stream("lcm", draw)
+        data, conditions = self.examples.real(draw)
+        index = stream.choice(torch.ones(SOLVER_STEPS), len(data))
+        level, below = (net.schedule.level(point / SOLVER_STEPS) for point in (index + 1, index))
+        x = add_noise(data, stream.normal_like(data), level)
+
+        def end_point(state: Tensor, s: Tensor) -> Tensor:
+            return state - per_row(s, state) * net.velocity("student", state, s.clamp(min=1e-3), conditions)
+
+        with torch.no_grad():
+            slope = guided_velocity(net, x, level, conditions, self.examples.guidance(stream, len(x)))
+            target = end_point(x - per_row(level - below, x) * slope, below)
+        loss = (((end_point(x, level) - target).square() + HUBER**2).sqrt() - HUBER).mean()
+        loss.backward()
+        return {"distil": loss.detach()}

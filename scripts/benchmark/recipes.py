@@ -1,0 +1,138 @@
+"""Training recipes side by side, on short runs."""
+
+import hashlib
+import json
+import time
+from statistics import fmean, stdev
+from typing import Any
+
+import torch
+from fewstep.host import demo
+from fewstep.host.conditioning import make_row
+from fewstep.host.workbench import Workbench
+from fewstep.samplers.noise import Stream
+from fewstep.training.files import MODEL_NAME
+from fewstep.training.generate import generate
+from fewstep.training.metrics import frechet_distance
+
+from .common import GUIDANCE, OUTPUT, Options, dino, set_up, table, test_features
+from .lcm import LatentConsistency
+
+Settings = dict[str, Any]
+Result = dict[str, float]
+STEP_COUNTS = (1, 2, 4)
+
+# The presets' learning rates are for large models, and would hardly move the demo in a minute.
+SHORTCUT_PAPER = {"preset": "shortcut_paper", "lr": 2e-3, "guidance": GUIDANCE}
+FLASH_PAPER = {"preset": "flash_sd15", "lr": 2e-3, "guidance": [1.5, 2.5], "rank": 32, "lora_layers": "all"}
+NO_REALISM = {"adversarial": 0, "dmd": 0}
+LCM = {"method": "flash", "optimizer": "adamw", "lr": 2e-3, "lr_decay": False, "weight_decay": 0.01, **NO_REALISM}
+UNCLIPPED = {"saturation": 0}
+
+
+def _score(bench: Workbench, steps: int, count: int, scale: float) -> float:
+    negative = bench.dataset.text("")
+    rows = [make_row(bench.model, bench.dataset.text(name), negative, {}, (1, 4, 14, 14)) for name in demo.CLASSES] * 5
+    with bench.average.applied():
+        noises = Stream("benchmark").normal((count, 4, 14, 14), bench.device).split(len(rows))
+        pictures = [bench.decode(generate(bench.net, bench.config.method, z, rows, steps, scale)) for z in noises]
+    with torch.autocast("cpu", torch.bfloat16, enabled=bench.dtype == torch.bfloat16):
+        features = dino().of_all(pictures)
+    return frechet_distance(features, test_features())
+
+
+def _train_and_score(settings: Settings, options: Options) -> Result:
+    name = hashlib.sha256(repr((sorted(settings.items()), options.quick)).encode()).hexdigest()[:12]
+    path = OUTPUT / "results" / f"{name}.json"
+    if options.resume and path.exists():
+        return json.loads(path.read_text())
+    bench, trainer = set_up({key: value for key, value in settings.items() if key != "lcm"})
+    if settings.get("lcm"):
+        trainer.objective = LatentConsistency(bench.examples)
+    started = time.process_time()
+    history = [trainer.update() for _ in range(bench.config.steps)]
+    result = {"seconds": time.process_time() - started}
+    for key in ("adversarial_gradient_ratio", "dmd_gradient_ratio"):
+        if values := [losses[key] for losses in history[-len(history) // 4 :] if key in losses]:
+            result[key] = fmean(values)
+    count, scale = 200 if options.quick else 1000, 1.0 if bench.config.from_scratch else GUIDANCE
+    result |= {str(steps): _score(bench, steps, count, scale) for steps in STEP_COUNTS}
+    print(settings, result, flush=True)
+    path.parent.mkdir(exist_ok=True)
+    path.write_text(json.dumps(result))
+    return result
+
+
+def _compare(arms: dict[str, Settings], options: Options, extra_columns: dict[str, str] | None = None) -> str:
+    extra_columns, rows = extra_columns or {}, []
+    for label, settings in arms.items():
+        steps = max(4, settings["steps"] // 5) if options.quick else settings["steps"]
+        seeds = (0,) if options.quick else (0, 1, 2)
+        runs = [_train_and_score(settings | {"steps": steps, "seed": seed}, options) for seed in seeds]
+        figures = [[run[str(count)] for run in runs] for count in STEP_COUNTS]
+        cells = [f"{fmean(values):.0f}" + (f" ± {stdev(values):.0f}" if len(values) > 1 else "") for values in figures]
+        extras = [f"{fmean(run[key] for run in runs):.2g}" if key in runs[0] else "" for key in extra_columns]
+        rows.append([label, steps, f"{fmean(run['seconds'] for run in runs):.0f}", *cells, *extras])
+    return table(["Recipe", "Updates", "CPU seconds", "1 step", "2 steps", "4 steps", *extra_columns.values()], rows)
+
+
+def recipes(options: Options) -> str:
+    shortcut, flash = {"method": "shortcut"}, {"method": "flash"}
+    arms = {
+        "Shortcut, paper preset": SHORTCUT_PAPER | {"steps": 400},
+        "Shortcut, default, a quarter of the time": shortcut | {"steps": 70},
+        "The same with `saturation: 0`": shortcut | UNCLIPPED | {"steps": 70},
+        "Flash, paper preset": FLASH_PAPER | {"steps": 60},
+        "Flash, default, a quarter of the time": flash | {"steps": 40},
+        "The same with `saturation: 0` ": flash | UNCLIPPED | {"steps": 40},
+        "LCM-LoRA": LCM | {"lcm": True, "steps": 300},
+        "Shortcut, default, LCM's time": shortcut | {"steps": 300},
+        "The same with `saturation: 0`  ": shortcut | UNCLIPPED | {"steps": 300},
+    }
+    return _compare(arms, options)
+
+
+def ablation(options: Options) -> str:
+    arms: dict[str, Settings] = {
+        "Distillation only": NO_REALISM,
+        "With DMD": {"adversarial": 0},
+        "With the GAN": {"dmd": 0},
+        "All three (the default)": {},
+        "All three, the paper's weights and critic": {
+            "adversarial": [0, 0.1, 0.2, 0.3],
+            "dmd": [0, 0.3, 0.5, 0.7],
+            "balance": False,
+            "critic": "student",
+            "huber": 0,
+        },
+    }
+    columns = {"adversarial_gradient_ratio": "GAN gradient", "dmd_gradient_ratio": "DMD gradient"}
+    return _compare({label: {"method": "flash", "steps": 150} | arm for label, arm in arms.items()}, options, columns)
+
+
+def scratch(options: Options) -> str:
+    usual = {"from_scratch": True, "steps": 500}
+    arms = {"Flow matching": usual | {"method": "flow"}, "Shortcut": usual | {"method": "shortcut", "ema": 0.999}}
+    return _compare(arms, options)
+
+
+def unet(options: Options) -> str:
+    teacher = OUTPUT / "unet" / MODEL_NAME
+    if not (options.resume and teacher.exists()):
+        steps = 100 if options.quick else 1200
+        bench, trainer = set_up({"method": "flow", "model": "demo-unet", "from_scratch": True, "steps": steps})
+        for _ in range(steps):
+            trainer.update()
+        teacher.parent.mkdir(exist_ok=True)
+        bench.export(teacher.parent)
+    arms = {
+        "Shortcut, paper preset": SHORTCUT_PAPER | {"steps": 200},
+        "Shortcut, default, `saturation: 0`": {"method": "shortcut", "steps": 150} | UNCLIPPED,
+        "Shortcut, default": {"method": "shortcut", "steps": 150},
+        "Flash, paper preset": FLASH_PAPER | {"steps": 40},
+        "Flash, default": {"method": "flash", "steps": 80},
+    }
+    return _compare({label: arm | {"model": str(teacher)} for label, arm in arms.items()}, options)
+
+
+SECTIONS = {"recipes": recipes, "ablation": ablation, "scratch": scratch, "unet": unet}

@@ -1,0 +1,55 @@
+import logging
+import sys
+from pathlib import Path
+
+import pytest
+
+sys.path.append(str(Path(__file__).resolve().parent.parent / "scripts"))
+
+
+def pytest_addoption(parser):
+    parser.addoption("--comfyui", type=Path, help="the ComfyUI to test against")
+
+
+def pytest_configure(config):
+    import pack
+
+    pack.start(config.getoption("--comfyui"))
+    logging.getLogger("fewstep").setLevel(logging.INFO)
+
+
+@pytest.fixture(scope="session")
+def server(tmp_path_factory):
+    from harness import Server
+
+    with Server(tmp_path_factory.mktemp("comfyui")) as running:
+        yield running
+
+
+@pytest.fixture(scope="session")
+def sd15_checkpoint(server):
+    import tiny
+
+    return tiny.write_sd15_checkpoint(server.folder("models/checkpoints") / "random_sd15.safetensors")
+
+
+@pytest.fixture
+def make_trainer(tmp_path):
+    """Builds the real workbench and trainer around a tiny model."""
+    import tiny
+    from fewstep.host import workbench
+    from fewstep.host.run import make_accelerator
+    from fewstep.training.config_file import build_config
+
+    def make(name, **settings):
+        prompts = tmp_path / "prompts.txt"
+        prompts.write_text("bag\nankle boot\n")
+        values = {"method": "shortcut", "model": "demo", "data": str(prompts), "output": str(tmp_path), "batch_size": 2}
+        values |= {"precision": "fp32", "fp8_base": False, "rank": 4, "teacher_steps": 3, "adversarial": 0, "dmd": 0}
+        files = tiny.Files(name)
+        values |= {"resolution": tiny.side(name), "frames": 5 if name == "wan" else 1}
+        bench = workbench.Workbench(build_config(values | settings), make_accelerator(), files)
+        bench.open_data(tmp_path / "cache.sqlite").encode(bench.encoder)
+        return bench, bench.make_trainer()
+
+    return make

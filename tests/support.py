@@ -1,0 +1,50 @@
+"""Helpers that several test files share."""
+
+import comfy.sample
+import comfy.samplers
+import tiny
+import torch
+from fewstep.host import sampling
+from fewstep.samplers.noise import Stream
+
+
+def close(ours, theirs, tolerance):
+    """Whether the difference is within `tolerance` of the size of `theirs`."""
+    assert ours.shape == theirs.shape
+    assert theirs.isfinite().all()
+    return bool((ours.cpu() - theirs.cpu()).norm() <= tolerance * theirs.norm())
+
+
+@torch.no_grad()
+def jumble(bench):
+    """Stands in for training: gives the adapter a real effect, in values that half precision holds exactly."""
+    stream = Stream("jumble")
+    for weight in bench.net.trainable("student").values():
+        weight.copy_((0.3 * weight[0].numel() ** -0.5 * stream.normal_like(weight)).half())
+
+
+def stock_noise(shape, seed=0):
+    return comfy.sample.prepare_noise(torch.zeros(shape), seed)
+
+
+def prompt(text="bag", **extras):
+    [(embedding, given)] = tiny.Clip().encode_from_tokens_scheduled(tiny.Clip().tokenize(text))
+    return [[embedding, given | extras]]
+
+
+def stock_sample(model, shape, steps=3, cfg=1.0, positive=None, negative=None, latent=None, mask=None, **extras):
+    """ComfyUI's own Euler sampler at even positions of the model's schedule."""
+    table = model.get_model_object("model_sampling").sigmas
+    sigmas = comfy.samplers.simple_scheduler(model.get_model_object("model_sampling"), steps)
+    if len(table) % steps:
+        sigmas = sampling.plan_euler(model, steps)[1]
+    return comfy.sample.sample_custom(
+        model, stock_noise(shape), cfg, comfy.samplers.sampler_object("euler"), sigmas, positive or prompt(**extras),
+        negative or prompt("a blurry photo"), torch.zeros(shape) if latent is None else latent, mask, disable_pbar=True, seed=0,
+    )  # fmt: skip
+
+
+def through_nodes(model, shape, steps=3, guidance=None):
+    """What the sampler nodes run."""
+    plan = sampling.plan_for_adapter(model, steps, guidance=guidance)
+    return sampling.run_sampler(model, plan, prompt(), {"samples": torch.zeros(shape)}, 0)["samples"]

@@ -1,0 +1,80 @@
+import pytest
+from fewstep.cli import main, split_overrides
+from fewstep.errors import FewStepError
+from fewstep.training.config import Config
+from fewstep.training.config_file import PRESETS, build_config, read_settings
+from harness import ROOT
+
+CLEAN = "method: shortcut\nmodel: demo\ndata: C:\\Users\\Zoë\\new images\noutput: 007\nlr: 1e-4\nnegative_prompt: no\n"
+
+
+def read(tmp_path, content):
+    path = tmp_path / "run.yaml"
+    path.write_bytes(content if isinstance(content, bytes) else content.encode())
+    return build_config(read_settings(path))
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "cp1252"])
+def test_a_config_saved_on_windows_reads_as_meant(tmp_path, encoding):
+    text = CLEAN.replace("method: shortcut", "Method: Shortcut").replace("\n", "\r\n\r\n")
+    config = read(tmp_path, text.encode(encoding))
+    assert (config.method, config.data, config.output) == ("shortcut", "C:\\Users\\Zoë\\new images", "007")
+    assert (config.lr, config.negative_prompt) == (1e-4, "no")
+
+
+@pytest.mark.parametrize(
+    ("extra", "message"),
+    [
+        ("bach_size: 2", "bach_size: unknown key. Did you mean batch_size?"),
+        ("learning_rate: 1", "Did you mean lr?"),
+        ("steps: 0", "steps: Input should be greater than or equal to 1, not '0'"),
+        ("shift: nan", "shift: Input should be a finite number"),
+        ("task: colour", "task: Input should be 'text', 'inpaint'"),
+        ("guidance: [5, 2]", "guidance: give the lower scale first"),
+        ("guidance: 0.5", "guidance: Input should be greater than or equal to 1"),
+        ("task: canny", "control: the tasks canny and depth"),
+        ("lr: 1e-3", "sets lr twice (line 7)"),
+        ("preset: flash_sd15", "preset: flash_sd15 is for method flash"),
+        ("preset: ../demo/quick", "preset: must be one of flash_pixart"),
+        ('vae: "D:\\new\\vae.safetensors"', "Use single quotes"),
+        ('vae: "C:\\Users\\me"', "put a Windows path in single quotes"),
+        ("a: &x [1]\nb: *x", "alias"),
+        ("guidance: " + "[" * 50_000, "nests deeper than the limit of 16"),
+        ("#" * 300_000, "over the limit of 256 KB"),
+    ],
+    ids=lambda value: value[:24],
+)
+def test_errors_name_the_key_and_what_is_allowed(tmp_path, extra, message):
+    with pytest.raises(FewStepError) as error:
+        read(tmp_path, CLEAN + extra)
+    assert message in str(error.value)
+
+
+def test_a_missing_key_is_named_without_a_traceback(tmp_path, capsys):
+    (tmp_path / "run.yaml").write_text("method: flash\nmodel: demo\ndata:\n")
+    assert main(["train", str(tmp_path / "run.yaml"), "--output", "x"]) == 1
+    assert "data: missing" in capsys.readouterr().err
+
+
+def test_overrides():
+    words = ["--batch-size", "8", "--guidance=[2, 5]", "--negative_prompt", "[ugly]: #1"]
+    assert split_overrides(words) == {"batch_size": "8", "guidance": ["2", "5"], "negative_prompt": "[ugly]: #1"}
+    with pytest.raises(FewStepError, match="Expected --key value"):
+        split_overrides(["--steps"])
+
+
+def test_the_user_outranks_the_preset_and_the_preset_the_family():
+    config = build_config({"preset": "flash_sd15", "model": "m", "data": "d", "output": "o", "lr": "3e-4"})
+    config = config.with_defaults({"rank": 8, "lr": 1e-3, "resolution": 512})
+    assert (config.lr, config.rank, config.resolution, config.guidance) == (3e-4, 128, 512, (3, 13))
+
+
+@pytest.mark.parametrize("path", [*PRESETS.glob("*.yaml"), *(ROOT / "demo").glob("*.yaml")], ids=lambda path: path.name)
+def test_shipped_configs_are_valid(path):
+    settings = {"model": "m", "data": "d", "output": "o"} | read_settings(path)
+    assert build_config(settings).with_defaults({}).method == settings["method"]
+
+
+def test_every_key_is_documented():
+    page = (ROOT / "docs/config.md").read_text()
+    assert [key for key in Config.model_fields if f"`{key}`" not in page] == []

@@ -1,0 +1,126 @@
+"""For each task, the trainer's teacher is what ComfyUI's own conditioning nodes and sampler make of the same files."""
+
+import nodes as stock
+import numpy as np
+import pytest
+import tiny
+import torch
+from comfy_extras.nodes_canny import Canny
+from comfy_extras.nodes_ip2p import InstructPixToPixConditioning
+from comfy_extras.nodes_sdupscale import SD_4XUpscale_Conditioning
+from fewstep.errors import FewStepError
+from fewstep.host import sampling, workbench
+from fewstep.host.adapters import apply_adapter
+from fewstep.samplers.schedule import pure_noise
+from fewstep.training.generate import generate
+from PIL import Image
+from support import close, jumble, prompt, stock_noise, stock_sample
+
+TASKS = {
+    "inpaint-9-channels": ("inpaint", "inpaint", None),
+    "inpaint-any-model": ("sd3", "inpaint", None),
+    "upscale": ("x4", "upscale", None),
+    "canny-controlnet": ("sd15", "canny", tiny.control_net),
+    "depth-t2i-adapter": ("sd15", "depth", tiny.t2i_adapter),
+    "face-concatenated": ("pix2pix", "face_swap", None),
+}
+
+
+def write_pair(folder, with_companions):
+    folder.mkdir()
+    rng = np.random.default_rng(0)
+    blocks = {name: rng.integers(0, 2, (4, 4, 3), np.uint8) * 255 for name in ("", ".control", ".face")}
+    files = {name: block.repeat(16, 0).repeat(16, 1) for name, block in blocks.items()}
+    files[".lowres"] = blocks[""].repeat(4, 0).repeat(4, 1)
+    files[".mask"] = np.zeros((64, 64, 3), np.uint8)
+    files[".mask"][16:48, 8:40] = 255
+    for name in ("", *with_companions):
+        Image.fromarray(files[name]).save(folder / f"a{name}.png")
+    (folder / "a.txt").write_text("bag")
+    return {name.lstrip(".") or "image": torch.from_numpy(pixels)[None] / 255 for name, pixels in files.items()}
+
+
+def stock_inputs(name, task, control, files):
+    """Positive, negative and latent from the core nodes that a workflow would use."""
+    vae, conds, mask = tiny.Vae(name), (prompt(), prompt("")), files["mask"][..., 0]
+    if name == "inpaint":
+        return stock.InpaintModelConditioning().encode(*conds, files["image"], vae, mask, noise_mask=False)
+    if task == "upscale":
+        return SD_4XUpscale_Conditioning.execute(files["lowres"], *conds, 4.0, 0.0).result
+    if control:
+        hint = Canny.execute(files["image"], 0.4, 0.8).result[0] if task == "canny" else files["control"]
+        conds = stock.ControlNetApplyAdvanced().apply_controlnet(*conds, control(), hint, 1.0, 0.0, 1.0)
+        return *conds, {"samples": torch.zeros(1, 4, 8, 8)}
+    if task == "face_swap":
+        conds = InstructPixToPixConditioning.execute(*conds, files["face"], vae).result[:2]
+    return *conds, stock.SetLatentNoiseMask().set_mask({"samples": vae.encode(files["image"])}, mask)[0]
+
+
+@pytest.mark.parametrize("method", ["shortcut", "flash"])
+@pytest.mark.parametrize("case", TASKS)
+def test_the_trainer_and_the_samplers_carry_the_same_conditioning(case, method, make_trainer, tmp_path, monkeypatch):
+    name, task, control = TASKS[case]
+    files = write_pair(tmp_path / "data", [".mask", ".lowres", ".face", *[".control"] * (task == "depth")])
+    settings = {"method": method, "task": task, "data": str(tmp_path / "data"), "adversarial": 1, "dmd": 1, "batch_size": 6}
+    if control:
+        monkeypatch.setattr(workbench, "find_file", lambda *_: tmp_path / "data/a.txt")
+        monkeypatch.setattr(workbench, "load_control", lambda *_: control())
+        settings["control"] = "a"
+    bench, trainer = make_trainer(name, **settings)
+    assert trainer.update()["discriminator_gradient_norm"] > 0
+    jumble(bench)
+
+    positive, negative, latent = stock_inputs(name, task, control, files)
+    batch, base = bench.batch([1]), tiny.build(name)
+    noise = stock_noise(batch.shape).to(bench.device)
+    if "noise_mask" in latent:
+        # On an epsilon model the sampler starts from the source plus noise, and noises the kept part a little less.
+        top = bench.net.schedule.level(torch.ones(1)).item()
+        kept = top * noise + (1 - top) * batch.latents
+        start = torch.lerp(kept, pure_noise(noise, torch.tensor(top)) + (1 - top) * batch.latents, batch.conditions[0].kept[0].to(noise))
+        noise = start / pure_noise(torch.ones_like(noise), torch.tensor(top))
+
+    def inside(who, steps):
+        return bench.model.process_latent_out(generate(bench.net, who, noise, batch.conditions, steps, bench.usual_guidance))
+
+    inputs = {"positive": positive, "negative": negative, "latent": latent["samples"], "mask": latent.get("noise_mask")}
+    if name == "inpaint":
+        inputs["latent"] = latent["samples"] = 0 * latent["samples"]
+    assert close(inside("teacher", 2), stock_sample(base, batch.shape, 2, bench.usual_guidance, **inputs), 1e-3)
+    patched = apply_adapter(base, bench.export(tmp_path), 1, method)
+    result = sampling.run_sampler(patched, sampling.plan_for_adapter(patched, 1), positive, latent, 0)
+    assert close(inside(method, 1), result["samples"], 1e-3)
+
+
+def test_a_face_is_pasted_into_an_inpainting_models_mask(make_trainer, tmp_path):
+    files = write_pair(tmp_path / "data", [".mask", ".face"])
+    bench, _ = make_trainer("inpaint", task="face_swap", data=str(tmp_path / "data"))
+    given, vae = bench.dataset.item(1)[2]["concat_latent_image"], tiny.Vae("inpaint")
+    assert torch.equal(given[..., 6:, :], vae.encode(files["image"])[..., 6:, :])
+    assert torch.allclose(given[..., 2:6, 1:5], vae.encode(files["face"])[..., ::2, ::2])
+
+
+@pytest.mark.parametrize(("name", "task", "key"), [("inpaint", "inpaint", "mask"), ("x4", "upscale", "concat_image")])
+def test_absent_companions_are_made(name, task, key, make_trainer, tmp_path):
+    write_pair(tmp_path / "data", [])
+    bench, trainer = make_trainer(name, task=task, data=str(tmp_path / "data"))
+    assert bench.dataset.item(1)[2][key].float().std() > 0.1
+    assert trainer.update()["student_gradient_norm"] > 0
+
+
+def test_a_task_that_the_model_cannot_do_is_refused(make_trainer):
+    with pytest.raises(FewStepError, match="an inpainting model, which can learn inpaint or face_swap, not text"):
+        make_trainer("inpaint")
+
+
+@pytest.mark.parametrize("method", ["shortcut", "flash"])
+def test_a_nine_channel_model_leaves_the_unmasked_area_unchanged(method, make_trainer, tmp_path):
+    files = write_pair(tmp_path / "data", [".mask"])
+    bench, _ = make_trainer("inpaint", method=method, task="inpaint", data=str(tmp_path / "data"))
+    patched = apply_adapter(tiny.build("inpaint"), bench.export(tmp_path), 1, method)
+    positive, _, latent = stock.InpaintModelConditioning().encode(
+        prompt(), prompt(""), files["image"], tiny.Vae("inpaint"), files["mask"][..., 0]
+    )
+    result = sampling.run_sampler(patched, sampling.plan_for_adapter(patched, 4), positive, latent, 0)["samples"]
+    assert torch.allclose(result[..., 6:, :], latent["samples"][..., 6:, :], atol=1e-4)
+    assert not close(result, latent["samples"], 0.1)

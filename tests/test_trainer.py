@@ -1,0 +1,273 @@
+"""The headless trainer as people run it, stop it and break it."""
+
+import json
+import os
+import random
+import signal
+import socket
+import subprocess
+import sys
+
+import pytest
+import tiny
+import torch
+import transformers
+from fewstep.errors import FewStepError
+from fewstep.host import demo, run
+from fewstep.host.adapters import apply_adapter
+from fewstep.host.loading import ModelFiles
+from fewstep.host.studio import Studio
+from fewstep.training import files, trainer
+from fewstep.training.config_file import build_config
+from fewstep.training.files import read_tensors
+from fewstep.training.objectives.shortcut import RolloutShortcut
+from fewstep.training.saves import claim_folder
+from harness import COMFYUI, ROOT, run_trainer, trainer_command, wait_until
+from safetensors.torch import save_file
+from support import close, jumble, stock_sample, through_nodes
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+from test_data import write_clean
+
+QUICK = {
+    "method": "shortcut", "model": "demo", "data": str(demo.FOLDER / "prompts.txt"), "steps": 4, "batch_size": 4, "rank": 4,
+    "teacher_steps": 3, "rollout_reuse": 3, "save_every": 1, "report_samples": 0, "device": "cpu", "adversarial": 1, "dmd": 1,
+}  # fmt: skip
+PLAIN = {"adversarial": 0, "dmd": 0}
+
+
+def train(output, **settings):
+    return run.train(build_config(QUICK | {"output": str(output)} | settings))
+
+
+def write_config(output, **settings):
+    path = output.with_suffix(".yaml")
+    path.write_text(json.dumps(QUICK | {"output": str(output)} | settings))
+    return path
+
+
+def saved_step(output):
+    path = output / "state.safetensors"
+    return int(read_tensors(path)["step"]) if path.exists() else 0
+
+
+def start(config):
+    return subprocess.Popen(trainer_command(config), stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
+
+
+def same_files(first, second):
+    return all((first / name).read_bytes() == (second / name).read_bytes() for name in ("state.safetensors", "adapter.safetensors"))
+
+
+@pytest.mark.parametrize("method", ["shortcut", "flash"])
+def test_a_run_that_is_killed_and_stopped_ends_bit_identical(method, tmp_path):
+    settings = {"method": method, "steps": 40, "ema": 0.9, "accumulation": 2, "batch_size": 2, "save_every": 2}
+    unbroken, broken = tmp_path / "unbroken", tmp_path / "broken"
+    assert run_trainer(write_config(unbroken, **settings)).returncode == 0
+    config, chance = write_config(broken, **settings), random.Random(method)
+    for number in (signal.SIGKILL, signal.SIGKILL, signal.SIGTERM if method == "flash" else signal.SIGINT):
+        target, process = saved_step(broken) + chance.randint(1, 4), start(config)
+        wait_until(lambda: saved_step(broken) >= target)  # noqa: B023
+        with pytest.raises(subprocess.TimeoutExpired):
+            process.wait(chance.uniform(0, 0.2))
+        process.send_signal(number)
+        assert process.wait() == (-9 if number == signal.SIGKILL else 130)
+    assert f"Resuming at step {saved_step(broken)}." in run_trainer(config).stdout
+    assert same_files(broken, unbroken)
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"targets": "paper", "ema": 0.9, "optimizer": "adamw", **PLAIN},
+        {"method": "flash", "targets": "paper", "critic": "student", "balance": False},
+        {"from_scratch": True, "guidance": 2, "ema": 0.9, **PLAIN},
+        {"method": "flow", **PLAIN},
+        {"optimizer": "adamw8bit", "rank": 32},
+    ],
+    ids=["shortcut-paper", "flash-paper", "from-scratch", "flow", "8-bit"],
+)
+def test_a_stop_saves_between_saves_and_resumes_exactly(settings, tmp_path, monkeypatch):
+    settings = settings | {"data": str(write_clean(tmp_path / "data", demo.CLASSES)), "save_every": 100}
+    assert train(tmp_path / "unbroken", **settings)
+    update = trainer.Trainer.update
+
+    def update_with_ctrl_c(self):
+        if self.step == 1:
+            signal.raise_signal(signal.SIGINT)
+        return update(self)
+
+    monkeypatch.setattr(trainer.Trainer, "update", update_with_ctrl_c)
+    assert not train(tmp_path / "broken", **settings)
+    assert saved_step(tmp_path / "broken") == 2
+    assert train(tmp_path / "broken", **settings)
+    assert same_files(tmp_path / "broken", tmp_path / "unbroken")
+
+
+def test_a_model_trained_from_scratch_loads_as_a_model_and_as_an_adapter(tmp_path):
+    train(tmp_path / "run", from_scratch=True, data=str(write_clean(tmp_path / "data", demo.CLASSES)), **PLAIN)
+    adapter, model = (str(tmp_path / "run" / name) for name in ("adapter.safetensors", "model.safetensors"))
+    on_demo, on_itself = (next(Studio(ModelFiles.find(base), adapter).draw(True, 1, ["bag"], 1, 0)) for base in ("demo", model))
+    assert torch.equal(on_demo, on_itself)
+
+
+def test_a_changed_run_is_refused_with_the_difference(tmp_path):
+    output, other_prompts, other_model = tmp_path / "run", tmp_path / "prompts.txt", tmp_path / "other.safetensors"
+    train(output, lr=0.001)
+    before = (output / "state.safetensors").read_bytes()
+    other_prompts.write_text("bag")
+    weights = read_tensors(demo.WEIGHTS)
+    weights["final_layer.linear.bias"][0] += 0.01
+    save_file(weights, other_model, files.read_metadata(demo.WEIGHTS))
+    changes = {
+        "lr: was 0.001, is now 0.002": {"lr": 0.002},
+        "data: was '10 items.*is now '1 items": {"data": str(other_prompts)},
+        "model: was": {"model": str(other_model)},
+    }
+    for message, change in changes.items():
+        with pytest.raises(FewStepError, match=message):
+            train(output, **{"lr": 0.001} | change)
+    with claim_folder(output), pytest.raises(FewStepError, match="Another run is training"):
+        train(output, lr=0.001)
+    assert train(output, lr=0.001, save_every=50)
+    assert (output / "state.safetensors").read_bytes() == before
+    (output / "state.safetensors").unlink()
+    with pytest.raises(FewStepError, match="holds adapter.safetensors but no run"):
+        train(output)
+
+
+@pytest.mark.parametrize("failure", ["disk is full", "NaN or infinite at step 3", "(?s)Out of memory.*batch_size: 1 with accumulation: 4"])
+def test_a_failure_is_explained_and_leaves_the_last_good_save(failure, tmp_path, monkeypatch):
+    backward = RolloutShortcut.backward
+
+    def write_half(tensors, path, metadata):
+        path.write_bytes(b"half")
+        raise OSError(28, "No space left on device")
+
+    def failing(self, draw, progress):
+        losses = backward(self, draw, progress)
+        if draw == 2 and "disk" in failure:
+            monkeypatch.setattr(files, "save_file", write_half)
+        elif draw == 2 and "NaN" in failure:
+            next(iter(self.examples.net.trainable("student").values())).grad[0] = torch.nan
+        elif draw == 2:
+            torch.empty(2**60, dtype=torch.uint8)
+        return losses
+
+    monkeypatch.setattr(RolloutShortcut, "backward", failing)
+    with pytest.raises(FewStepError, match=failure):
+        train(tmp_path)
+    assert saved_step(tmp_path) == 2
+    assert all(value.isfinite().all() for value in read_tensors(tmp_path / "state.safetensors").values())
+    assert not list(tmp_path.glob("*.partial"))
+    monkeypatch.undo()
+    assert train(tmp_path)
+
+
+def test_a_dry_run_estimates_checks_all_captions_and_saves_nothing(tmp_path):
+    result = run_trainer(write_config(tmp_path / "run"), "--dry-run", "--steps", 1000)
+    assert all(part in result.stdout for part in ("1000 steps", "Estimated time: 0:", "Peak memory: "))
+    (tmp_path / "prompts.txt").write_text("\n".join([*demo.CLASSES, "zebra"]))
+    with pytest.raises(FewStepError, match="does not know 'zebra'"):
+        run.dry_run(build_config(QUICK | {"output": str(tmp_path / "run"), "data": str(tmp_path / "prompts.txt")}))
+    assert not (tmp_path / "run").exists()
+
+
+def test_there_is_one_copy_of_the_base_and_no_encoder(make_trainer):
+    bench, _ = make_trainer("sd3", dmd=1, ema=0.9)
+    frozen = [weight for name, weight in bench.model.named_parameters() if "lora_" not in name]
+    assert sum(map(torch.numel, frozen)) == sum(map(torch.numel, tiny.build("sd3").model.parameters()))
+    assert not any(weight.requires_grad for weight in frozen)
+    assert not {"clip", "vae"} & vars(bench.encoder).keys()
+
+
+def test_checkpointing_changes_no_gradient_of_any_role(make_trainer):
+    gradients = []
+    for checkpointing in (False, True):
+        bench, made = make_trainer("flux", method="flash", adversarial=1, dmd=1, gradient_checkpointing=checkpointing)
+        jumble(bench)
+        made.update()
+        gradients.append(made.gradients)
+    assert all(close(gradients[1][name], gradients[0][name], 1e-4) for name in ("student", "critic", "discriminator"))
+
+
+def test_two_processes_keep_the_same_weights_see_different_data_and_resume(tmp_path):
+    def launch(output, stop_at):
+        with socket.socket() as probe:
+            probe.bind(("127.0.0.1", 0))
+            port = str(probe.getsockname()[1])
+        torchrun = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node", "2", "--master-addr", "127.0.0.1"]
+        arguments = trainer_command(write_config(output))[1:]
+        command = [*torchrun, "--master-port", port, ROOT / "tests/watch_processes.py", *arguments]
+        subprocess.run(command, env=os.environ | {"STOP_AT": str(stop_at), "GLOO_SOCKET_IFNAME": "lo"}, timeout=300, check=False)
+        return [json.loads((output / f"seen_by_{rank}.json").read_text()) for rank in (0, 1)]
+
+    first, second = launch(tmp_path / "unbroken", -1)
+    assert first["weights"] == second["weights"]
+    assert len(set(first["weights"])) == 4
+    assert not set(first["items"]) & set(second["items"])
+    launch(tmp_path / "broken", 1)
+    assert saved_step(tmp_path / "broken") == 2
+    launch(tmp_path / "broken", -1)
+    assert same_files(tmp_path / "broken", tmp_path / "unbroken")
+    with pytest.raises(FewStepError, match="processes: was 2, is now 1"):
+        train(tmp_path / "broken")
+
+
+def write_clip_model(folder):
+    small = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 1}
+    transformers.CLIPModel(transformers.CLIPConfig(text_config=small, vision_config=small)).save_pretrained(folder)
+    tokenizer = transformers.CLIPTokenizer.from_pretrained(COMFYUI / "comfy/sd1_tokenizer")
+    transformers.CLIPProcessor(transformers.CLIPImageProcessor(), tokenizer).save_pretrained(folder)
+    return str(folder)
+
+
+def test_the_logs_previews_and_report(tmp_path, monkeypatch):
+    monkeypatch.setattr(ModelFiles, "find", lambda *_: tiny.Files("sd3"))
+    (tmp_path / "prompts.txt").write_text("<script>alert(1)</script> {{ 7 * 7 }}")
+    settings = {"resolution": 64, "preview_every": 2, "report_samples": 8, "clip_model": write_clip_model(tmp_path / "clip")}
+    train(tmp_path / "run", data=str(tmp_path / "prompts.txt"), **settings)
+    page = (tmp_path / "run/report.html").read_text()
+    assert "&lt;script&gt;alert(1)&lt;/script&gt; {{ 7 * 7 }}" in page
+    assert not any(part in page for part in ("<script", "http", "nan<"))
+    assert all(part in page for part in ("<th>FD-DINOv2", "<th>CLIP score", "Student, 2 steps", "<polyline", "data:image/png"))
+    assert sorted(path.name for path in (tmp_path / "run/previews").iterdir()) == ["0000002.png", "0000004.png"]
+    board = EventAccumulator(str(tmp_path / "run/tensorboard")).Reload()
+    assert [event.step for event in board.Scalars("distil")] == [1, 2, 3, 4]
+
+
+def test_files_that_cannot_be_trained_on_are_refused_before_any_work(tmp_path):
+    weights = tiny.build("sd3", num_blocks=1).model.diffusion_model.state_dict()
+    save_file(weights | {"scaled_fp8": torch.zeros(0)}, tmp_path / "scaled.safetensors")
+    save_file(weights, tmp_path / "bare.safetensors")
+    save_file({"lora.weight": torch.ones(1)}, tmp_path / "lora.safetensors")
+    for name in ("a.gguf", "a.ckpt", "cut.safetensors"):
+        (tmp_path / name).write_bytes((tmp_path / "bare.safetensors").read_bytes()[:-9])
+    messages = {
+        "scaled.safetensors": "scaled-fp8 and other quantised files cannot be trained on",
+        "a.gguf": "GGUF files are not supported",
+        "a.ckpt": "Pickled formats are never opened",
+        "cut.safetensors": "is truncated",
+        "lora.safetensors": "finds no diffusion model",
+        "bare.safetensors": "vae: .* holds none",
+        "absent.safetensors": "is not a file",
+    }
+    for name, message in messages.items():
+        with pytest.raises(FewStepError, match=message):
+            train(tmp_path / "run", model=str(tmp_path / name))
+
+
+def test_an_adapter_works_on_a_scaled_fp8_copy_of_its_base(tmp_path, make_trainer, monkeypatch):
+    monkeypatch.setitem(tiny.MODELS, "sd3", ("SD3", tiny.SD3 | {"num_blocks": 1}))
+    bench, _ = make_trainer("sd3")
+    jumble(bench)
+    base, path, shape = tiny.build("sd3"), bench.export(tmp_path), (1, 16, 8, 8)
+    weights = {"scaled_fp8": torch.zeros(0, dtype=torch.float8_e4m3fn)}
+    for name, weight in base.model.diffusion_model.state_dict().items():
+        if weight.ndim == 2:
+            weights[name.removesuffix("weight") + "scale_weight"] = scale = weight.abs().max() / 400
+            weight = (weight / scale).to(torch.float8_e4m3fn)
+        weights[name] = weight
+    save_file(weights, tmp_path / "scaled.safetensors")
+    scaled = ModelFiles(tmp_path / "scaled.safetensors", None).load_model()
+    expected, result = (through_nodes(apply_adapter(model, path, 1, "shortcut"), shape, 1) for model in (base, scaled))
+    assert (result - expected).norm() < 0.5 * (stock_sample(base, shape, 1) - expected).norm()

@@ -1,0 +1,116 @@
+"""Every workflow opens in the real front end, and the graph that it makes there runs to an image."""
+
+import json
+import os
+import shutil
+from itertools import combinations
+
+import numpy as np
+import pytest
+import tiny
+from comfy_server import executable_graph
+from harness import ROOT
+from PIL import Image
+from playwright.sync_api import sync_playwright
+from safetensors.torch import save_file
+from support import jumble
+from test_tasks import write_pair
+
+WORKFLOWS = {path.stem: json.loads(path.read_text(encoding="utf-8")) for path in sorted(ROOT.glob("workflows/*.json"))}
+each_workflow = pytest.mark.parametrize("name", WORKFLOWS)
+TINY_MODELS = {"sd15": "sd15", "sdxl": "sdxl", "sd3": "sd3", "pixart": "pixart_alpha", "flux": "flux", "auraflow": "auraflow", "x4": "x4"}
+# Which outputs of TinyLoader stand for each loader's.
+LOADERS = {"CheckpointLoaderSimple": 0, "UNETLoader": 0, "CLIPLoader": 1, "VAELoader": 2, "ControlNetLoader": 3, "PhotoMakerLoader": 4}
+OWN_ADAPTERS = {"flux_shortcut.safetensors", "auraflow_shortcut.safetensors", "x4_flash.safetensors"}
+
+
+@pytest.fixture(scope="module")
+def page(server):
+    chromium = shutil.which("chromium") or shutil.which("chromium-browser") or shutil.which("google-chrome")
+    if chromium is None:
+        assert not os.environ.get("CI"), "CI must have Chromium"
+        pytest.skip("Chromium is not installed")
+    server.request("/settings", {"Comfy.TutorialCompleted": True, "Comfy.Workflow.ShowMissingModelsWarning": False})
+    Image.new("RGBA", (64, 64), (200, 90, 30, 100)).save(server.folder("input") / "example.png")
+    flags = ["--disable-gpu", "--disable-background-networking", *["--no-sandbox"] * (getattr(os, "geteuid", lambda: 1)() == 0)]
+    with sync_playwright() as playwright:
+        browser = playwright.chromium.launch(executable_path=chromium, args=flags)
+        opened = browser.new_page(viewport={"width": 1700, "height": 900})
+        opened.route(lambda url: not url.startswith(server.url), lambda route: route.abort())
+        opened.goto(server.url)
+        opened.wait_for_function("window.app?.vueAppReady && window.LiteGraph?.registered_node_types.FewStepTrain", timeout=120_000)
+        opened.wait_for_timeout(2000)
+        yield opened
+        browser.close()
+
+
+def graph_from_front_end(page, workflow):
+    queued = page.evaluate(
+        "async workflow => { await app.loadGraphData(workflow); return (await app.graphToPrompt()).output }", workflow
+    )
+    assert page.evaluate("app.graph.nodes.filter(node => !LiteGraph.registered_node_types[node.type]).length") == 0
+    return {key: {"class_type": node["class_type"], "inputs": node["inputs"]} for key, node in queued.items()}
+
+
+def shrink(graph, model):
+    """Swaps the loaders and the sizes, and nothing else."""
+    first_outputs = {key: LOADERS.get(node["class_type"], 0) for key, node in graph.items()}
+    for node in graph.values():
+        inputs = node["inputs"]
+        inputs |= {key: [value[0], value[1] + first_outputs[value[0]]] for key, value in inputs.items() if isinstance(value, list)}
+        inputs |= {key: 16 if model == "x4" else tiny.side(model) for key in ("width", "height") if key in inputs}
+        if node["class_type"] in LOADERS:
+            node |= {"class_type": "TinyLoader", "inputs": {"name": model, "control": "control_net"}}
+
+
+def shrink_training(graph, checkpoint):
+    for node in graph.values():
+        inputs = node["inputs"]
+        inputs |= {key: 32 for key in ("width", "height", "resolution") if key in inputs}
+        if node["class_type"] == "CheckpointLoaderSimple":
+            inputs["ckpt_name"] = checkpoint
+        if node["class_type"] == "FewStepTrain":
+            inputs |= {"model": checkpoint, "steps": 1, "batch_size": 1, "config": "report_samples: 0\nrank: 4"}
+
+
+@each_workflow
+def test_it_opens_as_saved_and_runs_to_an_image(name, page, server, make_trainer, tmp_path, request):
+    graph = graph_from_front_end(page, WORKFLOWS[name])
+    assert graph == executable_graph(WORKFLOWS[name])
+    if name.startswith("train"):
+        (server.folder("input") / "prompts.txt").write_text("a fox")
+        shrink_training(graph, request.getfixturevalue("sd15_checkpoint").name)
+    elif not name.startswith("demo"):
+        [model] = [TINY_MODELS[word] for word in name.split("_") if word in TINY_MODELS]
+        write_pair(tmp_path / "pairs", [])
+        bench, _ = make_trainer(model, method="flash" if "flash" in name else "shortcut", data=str(tmp_path / "pairs"))
+        jumble(bench)
+        for inputs in (node["inputs"] for node in graph.values()):
+            if "adapter" in inputs:
+                shutil.copy(bench.export(tmp_path), server.folder("models/loras") / inputs["adapter"])
+            if "lora_name" in inputs:
+                save_file(tiny.style_lora(tiny.build(model)), server.folder("models/loras") / inputs["lora_name"])
+        shrink(graph, model)
+    images = server.run(graph)
+    assert images
+    assert all(np.asarray(Image.open(path)).std() > 1 for path in images)
+
+
+def test_the_template_browser_lists_them_and_the_help_pages_are_served(server):
+    assert sorted(server.request("/workflow_templates")["Few Step-1.0 (copy)"]) == sorted(WORKFLOWS)
+    module = server.request("/object_info/FewStepTrain")["FewStepTrain"]["python_module"].removeprefix("custom_nodes.")
+    address = f"{server.url}/extensions/{module.replace(' ', '%20')}/docs/FewStepTrain.md"
+    assert server.opener.open(address).read().startswith(b"# FewStep Train")
+
+
+@each_workflow
+def test_it_is_tidy_has_a_note_and_links_its_models(name):
+    nodes = WORKFLOWS[name]["nodes"]
+    assert sum(node["type"] == "MarkdownNote" for node in nodes) == 1
+    for first, second in combinations(nodes, 2):
+        assert any(a["pos"][axis] + a["size"][axis] < b["pos"][axis] for a, b in ((first, second), (second, first)) for axis in (0, 1))
+    for node in nodes:
+        assert not node["outputs"] or any(output["links"] for output in node["outputs"]), node["type"]
+        files = {value for value in node["widgets_values"] if str(value).endswith((".safetensors", ".bin"))}
+        linked = {model["name"] for model in node["properties"].get("models", []) if model["url"].startswith("https://huggingface.co/")}
+        assert {file for file in files if not file.startswith("demo_")} - OWN_ADAPTERS == linked

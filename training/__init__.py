@@ -1,0 +1,1 @@
+"""Configs, data, objectives and the training loop. Nothing here imports ComfyUI."""

@@ -1,0 +1,33 @@
+"""Which items make up each batch."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from ...samplers.noise import Stream
+
+
+class Order:
+    """Shuffled epochs of single-bucket batches. A batch follows from its number, so resuming needs no state."""
+
+    def __init__(self, buckets: Sequence[range], batch_size: int, seed: int, rank: int = 0, processes: int = 1) -> None:
+        self.buckets, self.batch_size, self.seed = buckets, batch_size, seed
+        self.rank, self.processes = rank, processes
+        self.per_epoch = sum(-(-len(bucket) // batch_size) for bucket in buckets)
+        self._epochs: dict[int, Tensor] = {}
+
+    def items(self, draw: int) -> list[int]:
+        epoch, place = divmod(draw * self.processes + self.rank, self.per_epoch)
+        if epoch not in self._epochs:
+            # Two are kept, because rollouts and real latents read the order at different speeds.
+            self._epochs = {**dict(list(self._epochs.items())[-1:]), epoch: self._shuffle(epoch)}
+        return self._epochs[epoch][place].tolist()
+
+    def _shuffle(self, epoch: int) -> Tensor:
+        stream, batches = Stream("order", self.seed, epoch), []
+        for bucket in self.buckets:
+            # A bucket's last batch is filled by starting the bucket again.
+            places = torch.arange(-(-len(bucket) // self.batch_size) * self.batch_size) % len(bucket)
+            batches.append((bucket.start + stream.permutation(len(bucket))[places]).view(-1, self.batch_size))
+        return torch.cat(batches)[stream.permutation(self.per_epoch)]

@@ -1,0 +1,72 @@
+"""Files that are either whole or absent."""
+
+import hashlib
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from safetensors import SafetensorError, safe_open
+from safetensors.torch import save_file
+from torch import Tensor
+
+from ..errors import FewStepError
+
+ADAPTER_NAME = "adapter.safetensors"
+MODEL_NAME = "model.safetensors"
+PICTURE_NAME = "comparison.png"
+REPORT_NAME = "report.html"
+
+
+@contextmanager
+def replacing(path: Path) -> Iterator[Path]:
+    """Yields a scratch path that takes the place of `path` once it is safely on disk."""
+    scratch = path.with_name(path.name + ".partial")
+    try:
+        yield scratch
+        with scratch.open("rb+") as file:
+            os.fsync(file.fileno())
+        scratch.replace(path)
+    except (OSError, SafetensorError) as error:
+        raise FewStepError(
+            f"Could not write {path}: {error}. If the disk is full, free some space and run again. "
+            "The last good save is untouched."
+        ) from error
+    finally:
+        scratch.unlink(missing_ok=True)
+
+
+def write_tensors(path: Path, tensors: dict[str, Tensor], metadata: dict[str, str]) -> None:
+    with replacing(path) as scratch:
+        save_file({name: tensor.detach().cpu().contiguous() for name, tensor in tensors.items()}, scratch, metadata)
+
+
+@contextmanager
+def _opened(path: Path) -> Iterator[safe_open]:
+    try:
+        with safe_open(path, "pt") as file:
+            yield file
+    except (OSError, SafetensorError) as error:
+        raise FewStepError(
+            f"{path.name} is truncated or is not a safetensors file ({error}). Download or copy it again."
+        ) from error
+
+
+def read_metadata(path: Path) -> dict[str, str]:
+    with _opened(path) as file:
+        return file.metadata() or {}
+
+
+def read_tensors(path: Path) -> dict[str, Tensor]:
+    with _opened(path) as file:
+        # Copied out of the memory map, which on Windows would keep the file from being replaced.
+        return {name: file.get_tensor(name).clone() for name in file.keys()}  # noqa: SIM118
+
+
+def digest_files(*paths: Path) -> str:
+    digest = hashlib.sha256()
+    for path in paths:
+        with path.open("rb") as file:
+            while chunk := file.read(1 << 24):
+                digest.update(chunk)
+    return digest.hexdigest()[:16]

@@ -1,0 +1,89 @@
+"""FD-DINOv2, recall and CLIP score. They judge a model, so nothing here may feed a loss."""
+
+from collections.abc import Iterable
+from itertools import islice
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from ..errors import FewStepError
+
+BATCH = 50
+DINO = "facebook/dinov2-small"
+IMAGENET_MEAN, IMAGENET_DEVIATION = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
+
+
+def judged_size(picture_side: int) -> int:
+    """56 pixels for the demo's pictures, and DINOv2's usual 224 for any larger."""
+    return 56 if picture_side <= 112 else 224
+
+
+class Dino:
+    """The pooled output of DINOv2-small, on 8-bit pictures of shape (rows, height, width, 3)."""
+
+    def __init__(self, size: int, device: torch.device) -> None:
+        from transformers import AutoModel
+
+        try:
+            self.model = AutoModel.from_pretrained(DINO, use_safetensors=True).to(device).eval()
+        except OSError as error:
+            raise FewStepError(f"Could not download {DINO} from huggingface.co: {error}") from error
+        self.size, self.device = size, device
+        self.mean, self.deviation = (
+            torch.tensor(values, device=device)[:, None, None] for values in (IMAGENET_MEAN, IMAGENET_DEVIATION)
+        )
+
+    def __call__(self, pictures: Tensor) -> Tensor:
+        return self.of_all(pictures.split(BATCH))
+
+    @torch.no_grad()
+    def of_all(self, batches: Iterable[Tensor]) -> Tensor:
+        """Batches may be of any size and shape. Only the features are kept."""
+        small = (picture for batch in batches for picture in self._resized(batch))
+        features = [torch.empty(0, self.model.config.hidden_size)]
+        while part := list(islice(small, BATCH)):
+            pixels = (torch.stack(part).to(self.device) / 255 - self.mean) / self.deviation
+            features.append(self.model(pixels).pooler_output.float().cpu())
+        return torch.cat(features).double()
+
+    def _resized(self, pictures: Tensor) -> Tensor:
+        return functional.interpolate(pictures.movedim(-1, 1), (self.size, self.size), mode="bicubic", antialias=True)
+
+
+def frechet_distance(first: Tensor, second: Tensor) -> float:
+    """Between the Gaussians that fit two sets of features."""
+    a, b = first.T.cov(), second.T.cov()
+    values, vectors = torch.linalg.eigh(a)
+    root = vectors * values.clamp(min=0).sqrt() @ vectors.T
+    cross = torch.linalg.eigvalsh(root @ b @ root).clamp(min=0).sqrt().sum()
+    return float((first.mean(0) - second.mean(0)).square().sum() + a.trace() + b.trace() - 2 * cross)
+
+
+def recall(samples: Tensor, reference: Tensor, neighbours: int = 3) -> float:
+    """The share of the reference within some sample's distance to its third-nearest fellow (arXiv 1904.06991)."""
+    radii = torch.cat([torch.cdist(part, samples).kthvalue(neighbours + 1).values for part in samples.split(1000)])
+    covered = [(torch.cdist(part, samples) <= radii).any(1) for part in reference.split(1000)]
+    return float(torch.cat(covered).double().mean())
+
+
+class ClipScore:
+    """100 times the cosine between a picture and its caption."""
+
+    def __init__(self, name: str) -> None:
+        from transformers import CLIPModel, CLIPProcessor
+
+        try:
+            self.model = CLIPModel.from_pretrained(name, use_safetensors=True).eval()
+            self.processor = CLIPProcessor.from_pretrained(name)
+        except (OSError, ValueError) as error:
+            raise FewStepError(f"clip_model: could not load {name}: {error}") from error
+
+    @torch.no_grad()
+    def __call__(self, pictures: Tensor, captions: list[str]) -> list[float]:
+        length = self.model.config.text_config.max_position_embeddings
+        inputs = self.processor(
+            text=captions, images=list(pictures.numpy()), return_tensors="pt", padding=True, truncation=True, max_length=length
+        )
+        output = self.model(**inputs)
+        return (100 * torch.cosine_similarity(output.image_embeds, output.text_embeds).clamp(min=0)).tolist()

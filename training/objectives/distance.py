@@ -1,0 +1,27 @@
+"""How far a student's prediction is from the teacher's."""
+
+import os
+
+import torch
+from torch import Tensor
+
+SATURATED_SHARE = 0.99
+X = lambda k, d=0.0: float(os.environ.get(k, d))
+
+
+def sample_error(sample: Tensor, target: Tensor, level: Tensor, saturation: float) -> Tensor:
+    """`sample - target`, except where the VAE clips the target to pure black or white.
+
+    There any overshoot decodes to the same picture and the least shortfall shows as speckle, so the error is
+    one-sided, with a margin for the noise that a jump from `level` leaves behind.
+    """
+    if not saturation:
+        return sample - target
+    side = target.sign()
+    shortfall = saturation * (1 + X("MARGIN", 0.15) * level.sqrt()) - side * sample
+    return torch.where(target.abs() >= SATURATED_SHARE * saturation, -side * shortfall.clamp(min=0), sample - target)
+
+
+def loss_gradient(error: Tensor, huber: float) -> Tensor:
+    """Of the mean squared error, or with `huber` of the pseudo-Huber loss, which turns linear beyond that size."""
+    return (error / (error.square() + huber**2).sqrt() if huber else 2 * error) / error.numel()

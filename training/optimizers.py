@@ -1,0 +1,104 @@
+"""Optimisers, the learning-rate curve and the running average of the weights."""
+
+from collections import defaultdict
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import torch
+from torch import Tensor, nn
+
+from ..errors import FewStepError
+from .config import Config
+
+WARM_UP_UPDATES = 20
+
+
+def orthogonalise(matrices: Tensor) -> Tensor:
+    """Pushes every singular value of a stack of matrices towards 1, by five Newton-Schulz steps."""
+    tall = matrices.shape[1] > matrices.shape[2]
+    x = matrices.mT if tall else matrices
+    x = x / x.norm(dim=(1, 2), keepdim=True).clamp(min=1e-12)
+    for _ in range(5):
+        gram = x @ x.mT
+        x = torch.baddbmm(x, torch.baddbmm(gram, gram, gram, beta=-4.775, alpha=2.0315), x, beta=3.4445)
+    return x.mT if tall else x
+
+
+class Muon(torch.optim.Optimizer):
+    """Orthogonalised Nesterov momentum, scaled to take AdamW's learning rates.
+
+    Torch has its own only from 2.9, and steps one matrix at a time; a LoRA has hundreds of the same shape.
+    """
+
+    def __init__(self, parameters: list[nn.Parameter], lr: float, weight_decay: float, momentum: float, dtype: torch.dtype) -> None:
+        super().__init__(parameters, {"lr": lr, "weight_decay": weight_decay, "momentum": momentum})
+        self.dtype = dtype
+
+    @torch.no_grad()
+    def step(self, closure: None = None) -> None:  # type: ignore[override]
+        for group in self.param_groups:
+            by_shape = defaultdict(list)
+            for parameter in group["params"]:
+                if not self.state[parameter]:
+                    self.state[parameter]["momentum"] = torch.zeros_like(parameter)
+                by_shape[parameter.shape].append(parameter)
+            for same in by_shape.values():
+                gradients, momenta = [p.grad for p in same], [self.state[p]["momentum"] for p in same]
+                torch._foreach_lerp_(momenta, gradients, 1 - group["momentum"])
+                ahead = torch.stack(torch._foreach_lerp(gradients, momenta, group["momentum"])).flatten(2)
+                updates = orthogonalise(ahead.to(self.dtype)).to(ahead.dtype).reshape(len(same), *same[0].shape)
+                torch._foreach_mul_(same, 1 - group["lr"] * group["weight_decay"])
+                torch._foreach_add_(same, updates.unbind(), alpha=-group["lr"] * 0.2 * max(ahead.shape[1:]) ** 0.5)
+
+
+def build_optimizers(parameters: list[nn.Parameter], config: Config, dtype: torch.dtype) -> list[torch.optim.Optimizer]:
+    lr, decay = config.lr, config.weight_decay
+    if config.optimizer == "adamw8bit":
+        try:
+            from bitsandbytes.optim import AdamW8bit
+        except ImportError as error:
+            raise FewStepError("optimizer: adamw8bit needs bitsandbytes. Install it, or choose muon or adamw.") from error
+        return [AdamW8bit(parameters, lr=lr, betas=(0.9, 0.99), weight_decay=decay)]
+    matrices = [p for p in parameters if config.optimizer == "muon" and p.ndim > 1]
+    others = [p for p in parameters if config.optimizer != "muon" or p.ndim <= 1]
+    optimizers: list[torch.optim.Optimizer] = []
+    if matrices:
+        import os
+        optimizers.append(Muon(matrices, lr, decay, momentum=float(os.environ.get("MOM", 0.95)), dtype=dtype))
+    if others:
+        optimizers.append(torch.optim.AdamW(others, lr, betas=(0.9, 0.99), weight_decay=decay, fused=True))
+    return optimizers
+
+
+def learning_rate(config: Config, step: int) -> float:
+    """A short warm-up, a plateau, and with `lr_decay` a straight line to zero over the second half."""
+    cooling = 2 * (1 - step / config.steps) if config.lr_decay else 1
+    return config.lr * min(1, (step + 1) / min(WARM_UP_UPDATES, config.steps / 10), cooling)
+
+
+class Average:
+    """An exponential moving average of the student. At decay 0 it is the student, and holds nothing."""
+
+    def __init__(self, parameters: dict[str, nn.Parameter], decay: float) -> None:
+        self.decay = decay
+        self.parameters = parameters if decay else {}
+        self.values = {name: parameter.detach().clone() for name, parameter in self.parameters.items()}
+
+    @torch.no_grad()
+    def update(self, step: int) -> None:
+        if self.values:
+            # A short memory at first, or a short run would average in its own starting point.
+            decay = min(self.decay, (1 + step) / (10 + step))
+            torch._foreach_lerp_(list(self.values.values()), list(self.parameters.values()), 1 - decay)
+
+    @contextmanager
+    def applied(self) -> Iterator[None]:
+        self._swap()
+        try:
+            yield
+        finally:
+            self._swap()
+
+    def _swap(self) -> None:
+        for name, parameter in self.parameters.items():
+            parameter.data, self.values[name] = self.values[name], parameter.data

@@ -1,0 +1,80 @@
+"""A run's folder: its lock, and the one file that resumes it."""
+
+import json
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import torch
+from filelock import FileLock, Timeout
+
+from ..errors import FewStepError
+from .config import FREE_ON_RESUME, Config
+from .files import ADAPTER_NAME, MODEL_NAME, read_metadata, read_tensors, write_tensors
+from .trainer import Trainer
+
+FORMAT_VERSION = 1
+METADATA_KEY = "fewstep_run"
+STATE_NAME = "state.safetensors"
+
+History = dict[str, list[tuple[int, float]]]
+
+
+@contextmanager
+def claim_folder(folder: Path) -> Iterator[None]:
+    """The system drops the lock when its process dies, so a killed run leaves none behind."""
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        held = FileLock(folder / "run.lock").acquire(timeout=0)
+    except Timeout:
+        raise FewStepError(f"Another run is training in {folder}. Stop it, or choose another output.") from None
+    except OSError as error:
+        raise FewStepError(f"output: cannot write to {folder}: {error.strerror}.") from error
+    with held:
+        for name in (ADAPTER_NAME, MODEL_NAME):
+            if (folder / name).exists() and not (folder / STATE_NAME).exists():
+                raise FewStepError(f"{folder} holds {name} but no run to resume. Choose another output.")
+        yield
+
+
+class Saves:
+    def __init__(self, config: Config) -> None:
+        self.path = config.folder / STATE_NAME
+        self.identity: dict[str, Any] = config.model_dump(mode="json", exclude=set(FREE_ON_RESUME))
+
+    def require_same(self, more: dict[str, Any]) -> None:
+        """Adds to what identifies the run, and refuses to go on if a saved run differs."""
+        self.identity |= more
+        if not self.path.exists():
+            return
+        header = json.loads(read_metadata(self.path).get(METADATA_KEY, "{}"))
+        if header.get("format_version") != FORMAT_VERSION:
+            raise FewStepError(f"{self.path} is not a saved run that this FewStep can read. Update the pack.")
+        saved = header["identity"]
+        changes = [
+            f"{key}: was {saved[key]!r}, is now {value!r}"
+            for key, value in self.identity.items()
+            if key in saved and saved[key] != value
+        ]
+        if changes:
+            raise FewStepError(
+                f"{self.path.parent} holds a different run:\n  " + "\n  ".join(changes) + "\n"
+                "Undo the change to resume it, or choose another output to start afresh."
+            )
+
+    def write(self, trainer: Trainer, history: History) -> None:
+        curves = {f"history/{name}": torch.tensor(points, dtype=torch.float64) for name, points in history.items()}
+        header = json.dumps({"format_version": FORMAT_VERSION, "identity": self.identity})
+        write_tensors(self.path, trainer.state() | curves, {METADATA_KEY: header})
+
+    def resume(self, trainer: Trainer) -> History:
+        if not self.path.exists():
+            return {}
+        state = read_tensors(self.path)
+        trainer.restore(state)
+        return {
+            key.removeprefix("history/"): [(int(step), value) for step, value in points.tolist()]
+            for key, points in state.items()
+            if key.startswith("history/")
+        }

@@ -1,0 +1,120 @@
+"""The guided teacher, its ODE solutions, and a pool that shares each solution between updates."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import lru_cache
+
+import torch
+from torch import Tensor
+
+from ..samplers.noise import Stream
+from ..samplers.schedule import even_positions, per_row, pure_noise
+from .config import Config
+from .contract import Batches, Condition, Denoiser, Role, pick, rows_where
+
+POOL_ROLLOUTS = 16
+
+
+@torch.no_grad()
+def guided_velocity(
+    net: Denoiser, x: Tensor, level: Tensor, conditions: Sequence[Condition], guidance: Tensor, role: Role = "teacher"
+) -> Tensor:
+    """CFG in one batched call. Rows at guidance 1 and models that take guidance need no negative pass."""
+    if net.takes_guidance:
+        return net.velocity(role, x, level, conditions, guidance)
+    guided = rows_where(guidance != 1)
+    negatives = [row.negative for row in pick(conditions, guided)]
+    both = net.velocity(role, torch.cat([x, x[guided]]), torch.cat([level, level[guided]]), [*conditions, *negatives])
+    velocity, negative = both[: len(x)], both[len(x) :]
+    velocity[guided] = negative + per_row(guidance[guided], x) * (velocity[guided] - negative)
+    return velocity
+
+
+def solve_euler(
+    net: Denoiser, x: Tensor, levels: Tensor, first: Tensor, conditions: Sequence[Condition], guidance: Tensor
+) -> Tensor:
+    """The end of the guided ODE for rows that each join the descending `levels` at their index in `first`."""
+    x = x.clone()
+    for index in range(int(first.min()), len(levels) - 1):
+        rows = rows_where(first <= index)
+        level = levels[index].expand(len(rows))
+        velocity = guided_velocity(net, x[rows], level, pick(conditions, rows), guidance[rows])
+        x[rows] -= float(levels[index] - levels[index + 1]) * velocity
+    return x
+
+
+@dataclass(frozen=True)
+class Rollout:
+    """A batch of teacher paths from noise to data. States and velocities are (points, rows, ...)."""
+
+    levels: Tensor
+    states: Tensor
+    velocities: Tensor
+    conditions: Sequence[Condition]
+    guidance: Tensor
+
+    @property
+    def end(self) -> Tensor:
+        return self.states[-1]
+
+    def at(self, level: Tensor) -> Tensor:
+        """Each row's state at its own level, by cubic Hermite interpolation between the solver's points."""
+        before = ((self.levels[None] > level[:, None]).sum(1) - 1).clamp(0, len(self.levels) - 2)
+        rows = torch.arange(len(level))
+        width = self.levels[before] - self.levels[before + 1]
+        t, step = per_row((self.levels[before] - level) / width, self.end), per_row(width, self.end)
+        start, stop = self.states[before, rows], self.states[before + 1, rows]
+        leaving = -step * self.velocities[before, rows] - (stop - start)
+        arriving = -step * self.velocities[before + 1, rows] - (stop - start)
+        return start + t * (stop - start) + t * (1 - t) * ((1 - t) * leaving - t * arriving)
+
+
+def roll_out(net: Denoiser, noise: Tensor, steps: int, conditions: Sequence[Condition], guidance: Tensor) -> Rollout:
+    """Second-order Adams-Bashforth: one teacher call a step, as Euler, at a fraction of its error."""
+    levels = net.schedule.level(even_positions(steps) ** 1.5).float()
+    widths = (levels[:-1] - levels[1:]).tolist()
+    states = [pure_noise(noise, levels[:1])]
+    velocities: list[Tensor] = []
+    for index, width in enumerate(widths):
+        slope = guided_velocity(net, states[-1], levels[index].expand(len(noise)), conditions, guidance)
+        velocities.append(slope)
+        # The last step stays first order: it lands on the prediction of the data, which holds no noise.
+        if 0 < index < steps - 1:
+            slope = slope + width / (2 * widths[index - 1]) * (slope - velocities[-2])
+        states.append(states[-1] - width * slope)
+    return Rollout(levels, torch.stack(states), torch.stack([*velocities, velocities[-1]]), conditions, guidance)
+
+
+class Examples:
+    """What a draw learns from: a teacher rollout, or real latents.
+
+    A rollout depends on its number alone, so the pool is only a cache and a saved run need not hold it.
+    """
+
+    def __init__(self, net: Denoiser, batches: Batches, config: Config, rank: int = 0) -> None:
+        self.net, self.batches, self.config, self.rank = net, batches, config, rank
+        self._numbered = lru_cache(maxsize=2 * POOL_ROLLOUTS)(self._roll_out)
+
+    def stream(self, purpose: str, draw: int) -> Stream:
+        return Stream(purpose, self.config.seed, self.rank, draw)
+
+    def guidance(self, stream: Stream, count: int) -> Tensor:
+        return stream.uniform(count, *self.config.guidance)
+
+    def rollout(self, draw: int) -> Rollout:
+        newest = draw // self.config.rollout_reuse
+        window = min(POOL_ROLLOUTS, self.config.rollout_reuse, newest + 1)
+        return self._numbered(newest - draw % window)
+
+    def real(self, draw: int) -> tuple[Tensor, Sequence[Condition]]:
+        """Latents and their conditions. With prompts alone, the teacher's samples stand in."""
+        batch = self.batches(draw)
+        if batch.latents is not None:
+            return batch.latents, batch.conditions
+        rollout = self.rollout(draw)
+        return rollout.end, rollout.conditions
+
+    def _roll_out(self, number: int) -> Rollout:
+        batch, stream = self.batches(number), self.stream("rollout", number)
+        noise = stream.normal(batch.shape, self.net.device)
+        return roll_out(self.net, noise, self.config.teacher_steps, batch.conditions, self.guidance(stream, len(noise)))
