@@ -2,6 +2,8 @@
 
 from typing import Any
 
+WEB_DIRECTORY = "web"
+
 
 async def comfy_entrypoint() -> Any:
     # Imported here so that the command line can load this package before ComfyUI is on the path.

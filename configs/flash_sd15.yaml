@@ -11,6 +11,7 @@ dmd: [0, 0.3, 0.5, 0.7]
 discriminator_positions: [0.01, 0.25, 0.5, 0.75]
 balance: false
 critic: student
+dmd_power: 1
 huber: 0
 saturation: 0
 optimizer: adamw

@@ -36,7 +36,9 @@ class Loaded:
 
 
 def adapter_names() -> list[str]:
-    loras = [name for name in folder_paths.get_filename_list("loras") if name.lower().endswith((".safetensors", ".sft"))]
+    loras = [
+        name for name in folder_paths.get_filename_list("loras") if name.lower().endswith((".safetensors", ".sft"))
+    ]
     return list(dict.fromkeys([*loras, *DEMO_ADAPTERS]))
 
 
@@ -58,7 +60,9 @@ def apply_adapter(patcher: Any, path: Path, strength: float, method: Literal["fl
     if earlier := loaded_adapter(patcher):
         raise FewStepError(f"This model already has {earlier.name}. Few-step adapters do not stack: remove one.")
     if info is None and method == "shortcut":
-        raise FewStepError(f"{path.name} has no step-size embedding. If it is a Flash adapter, use FewStep Flash Loader.")
+        raise FewStepError(
+            f"{path.name} has no step-size embedding. If it is a Flash adapter, use FewStep Flash Loader."
+        )
     if info is not None:
         _require_fits(patcher, family.name, path.name, info, method)
         if not info.fingerprint and strength != 1:
@@ -66,7 +70,9 @@ def apply_adapter(patcher: Any, path: Path, strength: float, method: Literal["fl
     tensors = read_tensors(path)
     require_finite(tensors, path.name)
     embedding = {
-        key.removeprefix(EMBEDDING_PREFIX): tensors.pop(key) for key in list(tensors) if key.startswith(EMBEDDING_PREFIX)
+        key.removeprefix(EMBEDDING_PREFIX): tensors.pop(key)
+        for key in list(tensors)
+        if key.startswith(EMBEDDING_PREFIX)
     }
     if embedding and info is None:
         raise FewStepError(f"{path.name} is a Shortcut adapter that lost its metadata. Use the file as it was trained.")
@@ -78,7 +84,7 @@ def apply_adapter(patcher: Any, path: Path, strength: float, method: Literal["fl
     if info is not None and info.shift is not None and "model_sampling" not in patcher.object_patches:
         patched.add_object_patch("model_sampling", shifted(patcher.get_model_object("model_sampling"), info.shift))
     if info is not None and method == "shortcut":
-        ShortcutPatch(patched, family, info, embedding, strength)
+        ShortcutPatch(patched.model, family, info, embedding, strength).attach_to(patched)
     return patched
 
 

@@ -14,10 +14,14 @@ def _copy_input(_module: nn.Module, inputs: tuple[Tensor, ...]) -> tuple[Tensor,
     return (inputs[0].clone(), *inputs[1:]) if torch.is_grad_enabled() else None
 
 
-def protect_from_in_place_adds(diffusion_model: nn.Module) -> None:
-    """Some blocks add to the very tensor that their LayerNorm saved for the backward pass."""
+def protect_from_in_place_adds(diffusion_model: nn.Module, family: Family, has_control: bool) -> None:
+    """Gives its own copy to each layer whose input is added to after the layer saved it for the backward pass.
+
+    Some DiT blocks do that to their LayerNorm's input, and a ControlNet does it to a UNet's skip connections.
+    """
     for module in diffusion_model.modules():
-        if isinstance(module, nn.LayerNorm):
+        reads_skip = type(module).__name__ in ("ResBlock", "Downsample")
+        if (family.adds_in_place and isinstance(module, nn.LayerNorm)) or (has_control and reads_skip):
             module.register_forward_pre_hook(_copy_input)
 
 

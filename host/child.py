@@ -45,7 +45,9 @@ def run_child(
         follower.seek(0, os.SEEK_END)
         command = [sys.executable, PACK / "train.py", config, "--comfyui", comfyui, "--child-of-node", job]
         environment = os.environ | {"PYTHONUNBUFFERED": "1", "PYTHONIOENCODING": "utf-8"}
-        child = subprocess.Popen(command, stdin=subprocess.DEVNULL, stdout=log, stderr=log, env=environment)
+        child = subprocess.Popen(
+            list(map(str, command)), stdin=subprocess.DEVNULL, stdout=log, stderr=log, env=environment
+        )
         reader = _LogReader(listener)
         try:
             while child.poll() is None:

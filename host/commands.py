@@ -95,6 +95,11 @@ def evaluate(arguments: Namespace) -> None:
         rows[label] = [batch[0] for batch in studio.draw(student, steps, prompts[:SHOWN], 1, arguments.seed)]
         log.info("%-20s %10.1f %7.2f", label, *scores[label].values())
     comparison_picture(rows, prompts[:SHOWN]).save(arguments.output / "comparison.png")
-    summary = {"samples": each * len(prompts), "reference": len(reference), "guidance": studio.guidance, "scores": scores}
+    summary = {
+        "samples": each * len(prompts),
+        "reference": len(reference),
+        "guidance": studio.guidance,
+        "scores": scores,
+    }
     (arguments.output / "scores.json").write_text(json.dumps(summary, indent=2))
     log.info("Wrote comparison.png and scores.json to %s", arguments.output)

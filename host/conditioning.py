@@ -25,7 +25,12 @@ def extra_channels(model: Any) -> int:
 
 def require_task_fits(model: Any, config: Config) -> None:
     kinds = {0: "an ordinary model", 3: "the x4 upscaler", 4: "an image-conditioned model", 5: "an inpainting model"}
-    allowed = {0: ("text", "inpaint", "canny", "depth"), 3: ("upscale",), 4: ("face_swap",), 5: ("inpaint", "face_swap")}
+    allowed = {
+        0: ("text", "inpaint", "canny", "depth"),
+        3: ("upscale",),
+        4: ("face_swap",),
+        5: ("inpaint", "face_swap"),
+    }
     channels = extra_channels(model)
     if config.task not in allowed[channels]:
         raise FewStepError(
@@ -50,6 +55,10 @@ class ComfyEncoder:
     def vae(self) -> Any:
         return self.load_vae()
 
+    def require_vae(self) -> None:
+        """Previews need it hours from now, even with prompts alone, so a missing or wrong one must fail early."""
+        self._latent(torch.zeros(64, 64, 3))
+
     def unload(self) -> None:
         self.__dict__.pop("clip", None)
         self.__dict__.pop("vae", None)
@@ -65,7 +74,6 @@ class ComfyEncoder:
         tensors = {name: value for name, value in extras.items() if isinstance(value, Tensor)}
         return {"cross_attn": embedding.to(self.dtype), **tensors}
 
-    @torch.no_grad()
     def encode_pictures(self, pictures: Tensors) -> Tensors:
         """The keys beside `latent`, `hint` and `mask` are those that ComfyUI's conditioning nodes set."""
         image = pictures["image"]
@@ -84,6 +92,7 @@ class ComfyEncoder:
                 encoded["concat_latent_image"] = self._latent(image * (1 - mask) + filling * mask)
         return encoded
 
+    @torch.no_grad()
     def _latent(self, image: Tensor) -> Tensor:
         latent = self.vae.encode(image[None]).float()
         if latent.shape[1] != self.model.latent_format.latent_channels:

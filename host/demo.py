@@ -34,7 +34,9 @@ class DemoDiT(comfy.supported_models.SD3):
     unet_config = {
         "in_channels": 4, "patch_size": 2, "depth": 2, "num_blocks": 3, "input_size": None, "pos_embed_max_size": 7,
         "adm_in_channels": TEXT_WIDTH,
-        "context_embedder_config": {"target": "torch.nn.Linear", "params": {"in_features": TEXT_WIDTH, "out_features": 128}},
+        "context_embedder_config": {
+            "target": "torch.nn.Linear", "params": {"in_features": TEXT_WIDTH, "out_features": 128},
+        },
     }  # fmt: skip
 
 
@@ -51,7 +53,7 @@ class DemoUNet(comfy.supported_models.SD15):
     }  # fmt: skip
 
 
-ARCHITECTURES = {"demo": DemoDiT, "demo-unet": DemoUNet}
+ARCHITECTURES: dict[str, Any] = {"demo": DemoDiT, "demo-unet": DemoUNet}
 
 
 class DemoClip:

@@ -43,21 +43,23 @@ class ComfyDenoiser:
         network = model.to(device).diffusion_model.eval()
         # ComfyUI computes in the storage dtype, or for fp8 in one of its own choice.
         model.manual_cast_dtype = dtype
-        learners: list[Role] = ["student", "critic"] if config.trains_critic else ["student"]
-        width = embedding_width(network, family)
-        self.embeddings = {role: StepEmbedding(width).to(device) for role in learners if config.method == "shortcut"}
-        self.roles: LoraRoles | WholeModel = (
-            WholeModel(network) if config.from_scratch else LoraRoles(network, learners, config.rank, config.lora_layers)
-        )
-        if family.adds_in_place:
-            protect_from_in_place_adds(network)
-        if config.gradient_checkpointing:
-            checkpoint_blocks(network, family, lambda: self.roles.active, self.roles.switch_to)
         if control is not None:
+            # Before peft renames the base's weights, which a Control-LoRA reads.
             control.pre_run(model, model.model_sampling.percent_to_sigma)
             control.timestep_range = None
             if hasattr(control, "control_model"):
                 control.control_model.to(device)
+        learners: list[Role] = ["student", "critic"] if config.trains_critic else ["student"]
+        width = embedding_width(network, family)
+        self.embeddings = {role: StepEmbedding(width).to(device) for role in learners if config.method == "shortcut"}
+        self.roles: LoraRoles | WholeModel = (
+            WholeModel(network)
+            if config.from_scratch
+            else LoraRoles(network, learners, config.rank, config.lora_layers)
+        )
+        protect_from_in_place_adds(network, family, control is not None)
+        if config.gradient_checkpointing:
+            checkpoint_blocks(network, family, lambda: self.roles.active, self.roles.switch_to)
 
     def trainable(self, role: Role) -> dict[str, nn.Parameter]:
         return self.roles.trainable(role) | self._embedding_weights(role)
@@ -84,8 +86,8 @@ class ComfyDenoiser:
             network = self.model.diffusion_model
             with nullcontext() if offset is None else adding_to_timestep(network, self.family, offset[rows]):
                 data = self._predict(role, x[rows], level[rows], group, None if guidance is None else guidance[rows])
-            if group[0].kept:
-                mask, source = (self._on_device(torch.cat(parts)) for parts in zip(*(row.kept for row in group)))  # type: ignore[misc] # noqa: B905
+            if kept := [row.kept for row in group if row.kept]:
+                mask, source = (self._on_device(torch.cat(parts)) for parts in zip(*kept, strict=True))
                 data = data * mask + source * (1 - mask)
             return data
 
@@ -113,7 +115,9 @@ class ComfyDenoiser:
     def _predict(self, role: Role, x: Tensor, level: Tensor, group: Sequence[Row], guidance: Tensor | None) -> Tensor:
         self.roles.switch_to(role)
         inputs = {
-            name: self._on_device(torch.cat([row.inputs[name] for row in group])) if isinstance(value, Tensor) else value
+            name: self._on_device(torch.cat([row.inputs[name] for row in group]))
+            if isinstance(value, Tensor)
+            else value
             for name, value in group[0].inputs.items()
         }
         if self.takes_guidance and guidance is not None:

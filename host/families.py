@@ -36,7 +36,7 @@ class Family:
 
 _SD15 = Family(
     "SD1.5", ("SD15", "SD15_instructpix2pix"), "time_embed", ("ResBlock", "SpatialTransformer"), Tap("middle_block"),
-    "STABLE_DIFFUSION", (3, 9), 6, {"resolution": 512, "batch_size": 4, "rank": 64},
+    "STABLE_DIFFUSION", (3, 9), 6, {"resolution": 512, "batch_size": 2, "accumulation": 2},
 )  # fmt: skip
 _SD3 = Family(
     "SD3", ("SD3",), "t_embedder", ("JointBlock",), Tap("joint_blocks", 0.5, 1),
@@ -55,7 +55,8 @@ _LUMINA = Family(
     "LUMINA2", (2, 6), 4,
 )  # fmt: skip
 _DEMO = {
-    "resolution": 112, "aspect_buckets": False, "batch_size": 32, "steps": 600, "lr": 4e-3, "saturation": 1,
+    "resolution": 112, "aspect_buckets": False, "batch_size": 32, "accumulation": 1, "rollout_reuse": 16,
+    "steps": 600, "lr": 4e-3, "saturation": 1,
     "gradient_checkpointing": False, "save_every": 200, "preview_every": 0, "report_samples": 200,
 }  # fmt: skip
 

@@ -26,7 +26,9 @@ def find_file(key: str, name: str, *kinds: str) -> Path:
     if path is None:
         raise FewStepError(f"{key}: {name} is not a file, nor in ComfyUI's models/{' or models/'.join(kinds)}.")
     if path.suffix.lower() == ".gguf":
-        raise FewStepError(f"{key}: GGUF files are not supported. Use the .safetensors release; fp8_base keeps it small.")
+        raise FewStepError(
+            f"{key}: GGUF files are not supported. Use the .safetensors release; fp8_base keeps it small."
+        )
     if path.suffix.lower() not in (".safetensors", ".sft"):
         raise FewStepError(f"{key}: {path.name} is not a .safetensors file. Pickled formats are never opened.")
     read_metadata(path)

@@ -11,7 +11,6 @@ import comfy.lora
 from torch import Tensor, tensor
 
 from ..errors import FewStepError
-from ..training.data.text import decode
 from ..training.files import read_metadata
 
 KEY = re.compile(
@@ -48,7 +47,7 @@ def lora_patches(patcher: Any, tensors: dict[str, Tensor], path: Path) -> dict[A
 
     alpha_of = _alpha_source(path, [module for module, parts in modules.items() if parts.keys() == {"down", "up"}])
     spelled = {"down": "lora_down.weight", "up": "lora_up.weight"}
-    renamed = {}
+    renamed: dict[str, Tensor] = {}
     for module, parts in modules.items():
         if parts.keys() == {"down", "up"}:
             parts["alpha"] = tensor(alpha_of(module, len(parts["down"])))
@@ -75,16 +74,16 @@ def _misfit(parts: dict[str, Tensor], target: Any, shapes: dict[str, Any]) -> st
 
 
 def _alpha_source(path: Path, lacking: list[str]) -> Callable[[str, int], float]:
-    """For modules with no alpha of their own: the file's PEFT config, or else diffusers' rule that alpha is the rank."""
+    """For modules with no alpha: the file's PEFT config, or else diffusers' rule that alpha is the rank."""
     embedded = read_metadata(path).get("lora_adapter_metadata")
     side_files = [path.with_suffix(".json"), path.with_name("adapter_config.json")]
     if not lacking or not (embedded or any("base_model.model." in module for module in lacking)):
         return lambda _module, rank: float(rank)
     # Model managers keep their own notes in a JSON file of the same name.
-    texts = [embedded] if embedded else [decode(file.read_bytes()) for file in side_files if file.is_file()]
+    texts: list[Any] = [embedded] if embedded else [file.read_bytes() for file in side_files if file.is_file()]
     try:
-        [text, *_] = [text for text in texts if "lora_alpha" in text]
-        config = {re.sub(r"^(unet|transformer)\.", "", key): value for key, value in json.loads(text).items()}
+        configs = [{PREFIX.sub("", key): value for key, value in json.loads(text).items()} for text in texts]
+        [config, *_] = [config for config in configs if "lora_alpha" in config]
         usual_rank, usual_alpha = int(config["r"]), float(config["lora_alpha"])
     except (ValueError, KeyError, TypeError, AttributeError):
         raise FewStepError(

@@ -85,4 +85,6 @@ class WholeModel:
 
     def export(self) -> dict[str, Tensor]:
         """ComfyUI's `set_weight` patches, so this adapter loads as any other and replaces every weight."""
-        return {f"{name.removesuffix('.weight')}.set_weight": weight for name, weight in self.trainable("student").items()}
+        return {
+            f"{name.removesuffix('.weight')}.set_weight": weight for name, weight in self.trainable("student").items()
+        }

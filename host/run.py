@@ -1,6 +1,7 @@
 """A training run from a config to its adapter and report, and the dry run."""
 
 import logging
+import math
 import sqlite3
 import tempfile
 import time
@@ -8,6 +9,7 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from datetime import timedelta
 from pathlib import Path
+from statistics import fmean
 
 import psutil
 import torch
@@ -15,7 +17,7 @@ from accelerate import Accelerator, InitProcessGroupKwargs
 from comfy.cli_args import args as comfy_args
 
 from ..errors import FewStepError
-from ..training.config import Config
+from ..training.config import PHASES, Config
 from ..training.data.order import Order
 from ..training.files import REPORT_NAME
 from ..training.loop import run_updates
@@ -96,8 +98,7 @@ def train(config: Config, listener: Listener | None = None, confine_to: Path | N
             saves.require_same({"data": dataset.digest()})
             if accelerator.is_main_process:
                 describe(bench)
-                # Previews need it hours from now, so a missing VAE must fail here.
-                bench.encoder.vae  # noqa: B018
+                bench.encoder.require_vae()
                 dataset.encode(bench.encoder)
         trainer = bench.make_trainer()
         history = saves.resume(trainer)
@@ -120,7 +121,7 @@ def train(config: Config, listener: Listener | None = None, confine_to: Path | N
 
 
 def dry_run(config: Config) -> None:
-    """Checks everything, then times a few real updates of the costliest phase. Writes nothing that stays."""
+    """Checks everything, then times a few real updates. Writes nothing that stays."""
     with explaining_failures(config):
         bench = Workbench(config, make_accelerator())
     config = bench.config
@@ -130,37 +131,42 @@ def dry_run(config: Config) -> None:
         describe(bench)
         for caption in dataset.captions():
             bench.encoder.check_text(caption)
-        bench.encoder.vae  # noqa: B018
+        bench.encoder.require_vae()
         largest = max(dataset.buckets().items(), key=lambda bucket: bucket[0][0] * bucket[0][1])[1]
         bench.order = Order([largest[: config.batch_size]], config.batch_size, config.seed)
         dataset.encode(bench.encoder, list(largest[: config.batch_size]))
         seconds = _seconds_per_update(bench)
         dataset.db.close()
     log.info("Estimated time: %s (%.2f s an update)", timedelta(seconds=round(seconds * config.steps)), seconds)
-    log.info("Peak memory: %.1f GB on the %s", _peak_bytes(bench.device) / 1e9, bench.device.type.upper())
+    log.info(
+        "Memory: %.1f GB on the %s", _bytes_held(bench.device) / 1e9, "GPU" if bench.device.type == "cuda" else "CPU"
+    )
     log.info("Dry run: nothing was trained or saved.")
 
 
 def _seconds_per_update(bench: Workbench) -> float:
+    """The mean over the phases, each kind timed once, plus an update's share of the teacher's rollouts."""
     config, trainer = bench.config, bench.make_trainer()
     if bench.device.type == "cuda":
         torch.cuda.reset_peak_memory_stats()
-    trainer.step = config.steps - 1
-    times = []
-    for _ in range(4):
-        # One step again and again: its rollout is made the first time, and is priced apart below.
-        started = time.perf_counter()
-        trainer.update()
-        times.append(time.perf_counter() - started)
-        trainer.step -= 1
+    kinds = [
+        (bool(config.adversarial[phase]), bool(config.dmd[phase]), config.mixture[phase]) for phase in range(PHASES)
+    ]
+    seconds = {}
+    for kind in set(kinds):
+        # The same step twice: the first time warms up and makes its rollouts.
+        for _ in range(2):
+            trainer.step = min(math.ceil(kinds.index(kind) * config.steps / PHASES), config.steps - 1)
+            started = time.perf_counter()
+            trainer.update()
+            seconds[kind] = time.perf_counter() - started
+    update = fmean(seconds[kind] for kind in kinds)
     if config.method == "flow" or (config.targets == "paper" and bench.dataset.has_images):
-        return min(times[1:])
+        return update
     started = time.perf_counter()
-    bench.examples.rollout((config.steps * config.accumulation + 64) * config.rollout_reuse).end.cpu()
-    return min(times[1:]) + (time.perf_counter() - started) * config.accumulation / config.rollout_reuse
+    bench.examples.new_rollout(0).end.cpu()
+    return update + (time.perf_counter() - started) * config.accumulation / config.rollout_reuse
 
 
-def _peak_bytes(device: torch.device) -> int:
-    if device.type == "cuda":
-        return torch.cuda.max_memory_reserved()
-    return psutil.Process().memory_info().rss
+def _bytes_held(device: torch.device) -> int:
+    return torch.cuda.max_memory_reserved() if device.type == "cuda" else psutil.Process().memory_info().rss

@@ -55,7 +55,12 @@ class ShortcutSampler(comfy.samplers.KSAMPLER):
 
 
 def _sample_flash(
-    model: Any, x: Tensor, sigmas: Tensor, extra_args: dict[str, Any], callback: Callable[..., None] | None, disable: bool
+    model: Any,
+    x: Tensor,
+    sigmas: Tensor,
+    extra_args: dict[str, Any],
+    callback: Callable[..., None] | None,
+    disable: bool,
 ) -> Tensor:
     guider = model.inner_model
     require_flash(guider.model_patcher)
@@ -119,6 +124,7 @@ def plan_for_adapter(
     return plan_flash(patcher, steps, denoise, spacing)
 
 
+@torch.no_grad()
 def run_sampler(
     patcher: Any,
     plan: tuple[Any, Tensor],
@@ -136,7 +142,9 @@ def run_sampler(
     samples = comfy.sample.fix_empty_latent_channels(patcher, latent["samples"], **ratios)
     channels = patcher.get_model_object("latent_format").latent_channels
     if samples.shape[1] != channels:
-        raise FewStepError(f"The latent has {samples.shape[1]} channels, not {channels}. Encode it with this model's VAE.")
+        raise FewStepError(
+            f"The latent has {samples.shape[1]} channels, not {channels}. Encode it with this model's VAE."
+        )
     noise = comfy.sample.prepare_noise(samples, seed, latent.get("batch_index"))
     samples = comfy.sample.sample_custom(
         patcher, noise, cfg, sampler, sigmas, positive, negative or [], samples,

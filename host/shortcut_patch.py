@@ -1,7 +1,6 @@
 """Tells a patched model the size of each jump and the guidance scale, under any Euler sampler."""
 
 import math
-from collections.abc import Callable
 from typing import Any
 
 import comfy.k_diffusion.sampling
@@ -33,14 +32,20 @@ def require_trained_guidance(info: AdapterInfo, guidance: float) -> None:
 class ShortcutPatch:
     """Two wrappers on one clone. The embedding stays outside the model, which all clones share."""
 
-    def __init__(self, clone: Any, family: Family, info: AdapterInfo, weights: dict[str, Tensor], strength: float) -> None:
+    def __init__(
+        self, model: Any, family: Family, info: AdapterInfo, weights: dict[str, Tensor], strength: float
+    ) -> None:
         self.family, self.info, self.strength = family, info, strength
         with torch.device("meta"):
-            self.embedding = StepEmbedding(embedding_width(clone.model.diffusion_model, family))
+            self.embedding = StepEmbedding(embedding_width(model.diffusion_model, family))
         try:
             self.embedding.load_state_dict({name: weight.float() for name, weight in weights.items()}, assign=True)
         except RuntimeError as error:
-            raise FewStepError(f"The adapter's step embedding does not fit this model. Load its own base. {error}") from None
+            raise FewStepError(
+                f"The adapter's step embedding does not fit this model. Load its own base. {error}"
+            ) from None
+
+    def attach_to(self, clone: Any) -> None:
         clone.add_wrapper_with_key(WrappersMP.SAMPLER_SAMPLE, KEY, self.plan_jumps)
         clone.add_wrapper_with_key(WrappersMP.APPLY_MODEL, KEY, self.call_model)
 
@@ -52,7 +57,9 @@ class ShortcutPatch:
         jumps = embedded_jump(schedule, levels[:-1], levels[1:]).float()
         uses_cfg = any(not math.isclose(getattr(guider, name, 1), 1) for name in ("cfg", "cfg1", "cfg2"))
         if jumps.any() and getattr(sampler, "sampler_function", None) is not comfy.k_diffusion.sampling.sample_euler:
-            raise FewStepError("A Shortcut model takes plain jumps. Choose the euler sampler, or a FewStep sampler node.")
+            raise FewStepError(
+                "A Shortcut model takes plain jumps. Choose the euler sampler, or a FewStep sampler node."
+            )
         if jumps.any() and uses_cfg:
             raise FewStepError(
                 f"cfg works on a Shortcut model only at the finest step size ({FINEST_STEPS} steps); in fewer steps "
@@ -74,8 +81,8 @@ class ShortcutPatch:
         require_trained_guidance(self.info, guidance)
         return guidance
 
-    def call_model(self, executor: Callable[..., Tensor], x: Tensor, sigma: Tensor, *args: Any, **inputs: Any) -> Tensor:
-        model, options = executor.class_obj, args[3]  # type: ignore[attr-defined]
+    def call_model(self, executor: Any, x: Tensor, sigma: Tensor, *args: Any, **inputs: Any) -> Tensor:
+        model, options = executor.class_obj, args[3]
         if KEY not in options:
             return executor(x, sigma, *args, **inputs)
         sigmas, offsets, guidance = options[KEY]

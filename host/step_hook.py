@@ -11,7 +11,7 @@ from .families import Family
 
 
 def embedding_width(diffusion_model: nn.Module, family: Family) -> int:
-    layers = diffusion_model.get_submodule(family.embedder).modules()
+    layers: Iterator[Any] = diffusion_model.get_submodule(family.embedder).modules()
     return [layer.out_features for layer in layers if hasattr(layer, "out_features")][-1]
 
 

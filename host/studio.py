@@ -28,7 +28,7 @@ class Studio:
     ) -> None:
         self.family = files.peek_family(for_training=False)
         self.teacher, self.clip, self.vae = files.load_model(), files.load_clip(self.family), files.load_vae()
-        side = self.family.defaults.get("resolution", Config.model_fields["resolution"].default)
+        side: int = self.family.defaults.get("resolution", Config.model_fields["resolution"].default)
         self.width, self.height = size or (side, side)
         self.student, self.is_flash, info = None, False, None
         if adapter:

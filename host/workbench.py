@@ -148,7 +148,9 @@ class Workbench:
             if config.from_scratch:
                 weights = {name: weight.half() for name, weight in self.model.diffusion_model.state_dict().items()}
                 architecture = self.files.architecture
-                write_tensors(folder / MODEL_NAME, weights, {demo.ARCHITECTURE_KEY: architecture} if architecture else {})
+                write_tensors(
+                    folder / MODEL_NAME, weights, {demo.ARCHITECTURE_KEY: architecture} if architecture else {}
+                )
         return folder / ADAPTER_NAME
 
     def _empty_shape(self, size: Size) -> tuple[int, ...]:

@@ -43,7 +43,9 @@ class AdapterLoader(io.ComfyNode):
             category=CATEGORY,
             description=cls.summary,
             inputs=[
-                io.Model.Input("model", tooltip="The base model that the adapter was trained on, or a fine-tune of it."),
+                io.Model.Input(
+                    "model", tooltip="The base model that the adapter was trained on, or a fine-tune of it."
+                ),
                 io.Combo.Input(
                     "adapter",
                     options=adapter_names(),

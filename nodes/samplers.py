@@ -32,7 +32,7 @@ def _schedule_input() -> io.Input:
         options=list(get_args(Spacing)),
         default="adapter",
         optional=True,
-        tooltip="For Flash: the points that the adapter was trained on, diffusers' LCMScheduler, or the authors' for SD3.",
+        tooltip="For Flash: the adapter's trained points, diffusers' LCMScheduler, or the authors' for SD3.",
     )
 
 
@@ -88,7 +88,9 @@ class FewStepShortcutSampler(io.ComfyNode):
             "FewStep Shortcut Sampler",
             "Samples a Shortcut adapter at the guidance that it was trained for.",
             "FewStep Shortcut Patch",
-            io.Conditioning.Input("negative", optional=True, tooltip=f"Only at {FINEST_STEPS} steps, with cfg above 1."),
+            io.Conditioning.Input(
+                "negative", optional=True, tooltip=f"Only at {FINEST_STEPS} steps, with cfg above 1."
+            ),
             io.Float.Input(
                 "cfg",
                 default=1.0,
@@ -129,7 +131,7 @@ class FewStepGuidedShortcutSampler(io.ComfyNode):
                 min=1.0,
                 max=30.0,
                 step=0.1,
-                tooltip="Acts as the teacher's CFG, within the range that the patch node shows. Overrides FluxGuidance.",
+                tooltip="The teacher's CFG, within the range that the patch node shows. Overrides FluxGuidance.",
             ),
         )
 
@@ -149,7 +151,7 @@ class FewStepCustomSampler(io.ComfyNode):
             category=CATEGORY,
             description="The sampler and sigmas of the model's adapter, for SamplerCustomAdvanced with a BasicGuider.",
             inputs=[
-                io.Model.Input("model", tooltip="From FewStep Shortcut Patch or Flash Loader. Give the guider the same."),
+                io.Model.Input("model", tooltip="From a FewStep patch or loader. Give the guider the same."),
                 *_step_inputs(),
                 io.Float.Input(
                     "guidance",

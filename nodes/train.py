@@ -60,7 +60,10 @@ class FewStepTrain(io.ComfyNode):
                 io.Int.Input("batch_size", default=0, min=0, max=4096, tooltip=f"Images per update. {usual}"),
                 io.Int.Input("resolution", default=0, min=0, max=4096, step=16, tooltip=f"Side in pixels. {usual}"),
                 io.Combo.Input(
-                    "task", options=list(get_args(Task)), optional=True, tooltip="What conditions the model beside text."
+                    "task",
+                    options=list(get_args(Task)),
+                    optional=True,
+                    tooltip="What conditions the model beside text.",
                 ),
                 _file_input("text_encoder", "text_encoders", encoder),
                 _file_input("text_encoder_2", "text_encoders", encoder),
@@ -68,11 +71,17 @@ class FewStepTrain(io.ComfyNode):
                 _file_input("vae", "vae", "The VAE file, if the model file holds none."),
                 _file_input("control", "controlnet", "The ControlNet or T2I-Adapter of a canny or depth task."),
                 io.String.Input(
-                    "config", default="", multiline=True, optional=True, tooltip="More settings as YAML, such as lr: 1e-4."
+                    "config",
+                    default="",
+                    multiline=True,
+                    optional=True,
+                    tooltip="More settings as YAML, such as lr: 1e-4.",
                 ),
             ],
             outputs=[
-                io.Custom("COMBO").Output(display_name="adapter", tooltip="Its name in models/loras, for a FewStep loader."),
+                io.Custom("COMBO").Output(
+                    display_name="adapter", tooltip="Its name in models/loras, for a FewStep loader."
+                ),
                 io.Image.Output(display_name="comparison", tooltip="Teacher and student on the same seeds."),
             ],
             hidden=[io.Hidden.unique_id],
@@ -103,11 +112,15 @@ class FewStepTrain(io.ComfyNode):
             if "text" in event:
                 show_text(cls, event["text"])
             if "step" in event:
-                preview = ("JPEG", Image.open(event["preview"]).convert("RGB"), PREVIEW_SIDE) if "preview" in event else None
+                preview = (
+                    ("JPEG", Image.open(event["preview"]).convert("RGB"), PREVIEW_SIDE) if "preview" in event else None
+                )
                 bar.update_absolute(event["step"], event["steps"], preview)
 
         comfyui = Path(folder_paths.__file__).resolve().parent
-        run_child(settings, comfyui, input_folder(), show, comfy.model_management.throw_exception_if_processing_interrupted)
+        run_child(
+            settings, comfyui, input_folder(), show, comfy.model_management.throw_exception_if_processing_interrupted
+        )
         folder = Path(settings["output"])
         name = install_adapter(folder / ADAPTER_NAME, output_name)
         show_text(cls, f"Saved as loras/{name}")

@@ -56,7 +56,11 @@ def set_up(given: Path | None, for_development: bool) -> Path:
     if not Path(PYTHON).with_name("pip.exe" if os.name == "nt" else "pip").exists():
         venv.create(VENV, with_pip=True, symlinks=os.name != "nt")
     comfyui = given.resolve() if given else unpack_comfyui()
-    files = [comfyui / "requirements.txt", ROOT / "requirements.txt", *[ROOT / "tests/requirements.txt"] * for_development]
+    files = [
+        comfyui / "requirements.txt",
+        ROOT / "requirements.txt",
+        *[ROOT / "tests/requirements.txt"] * for_development,
+    ]
     lines = [line.strip() for file in files for line in file.read_text().splitlines()]
     # ComfyUI's own example workflows are hundreds of megabytes, and it runs without them.
     wanted = [*TORCH, *(line for line in lines if line and not line.startswith(("#", "comfyui-workflow-templates")))]

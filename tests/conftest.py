@@ -45,6 +45,7 @@ def make_trainer(tmp_path):
         prompts = tmp_path / "prompts.txt"
         prompts.write_text("bag\nankle boot\n")
         values = {"method": "shortcut", "model": "demo", "data": str(prompts), "output": str(tmp_path), "batch_size": 2}
+        values |= {"accumulation": 1}
         values |= {"precision": "fp32", "fp8_base": False, "rank": 4, "teacher_steps": 3, "adversarial": 0, "dmd": 0}
         files = tiny.Files(name)
         values |= {"resolution": tiny.side(name), "frames": 5 if name == "wan" else 1}

@@ -45,7 +45,9 @@ class Node:
 
         def add(node):
             links = {name: (value, 0) if isinstance(value, Node) else value for name, value in node.inputs.items()}
-            inputs = {name: [add(value[0]), value[1]] if isinstance(value, tuple) else value for name, value in links.items()}
+            inputs = {
+                name: [add(value[0]), value[1]] if isinstance(value, tuple) else value for name, value in links.items()
+            }
             entry = {"class_type": node.class_type, "inputs": inputs}
             key = next((key for key, known in graph.items() if known == entry), str(len(graph)))
             graph[key] = entry

@@ -32,19 +32,17 @@ def prompt(text="bag", **extras):
     return [[embedding, given | extras]]
 
 
-def stock_sample(model, shape, steps=3, cfg=1.0, positive=None, negative=None, latent=None, mask=None, **extras):
-    """ComfyUI's own Euler sampler at even positions of the model's schedule."""
-    table = model.get_model_object("model_sampling").sigmas
+def stock_sample(model, shape, steps=4, cfg=1.0, positive=None, negative=None, latent=None, mask=None, **extras):
+    """ComfyUI's own Euler sampler and simple scheduler."""
     sigmas = comfy.samplers.simple_scheduler(model.get_model_object("model_sampling"), steps)
-    if len(table) % steps:
-        sigmas = sampling.plan_euler(model, steps)[1]
     return comfy.sample.sample_custom(
         model, stock_noise(shape), cfg, comfy.samplers.sampler_object("euler"), sigmas, positive or prompt(**extras),
-        negative or prompt("a blurry photo"), torch.zeros(shape) if latent is None else latent, mask, disable_pbar=True, seed=0,
+        negative or prompt("a blurry photo"), torch.zeros(shape) if latent is None else latent, mask,
+        disable_pbar=True, seed=0,
     )  # fmt: skip
 
 
-def through_nodes(model, shape, steps=3, guidance=None):
+def through_nodes(model, shape, steps=4, guidance=None):
     """What the sampler nodes run."""
     plan = sampling.plan_for_adapter(model, steps, guidance=guidance)
     return sampling.run_sampler(model, plan, prompt(), {"samples": torch.zeros(shape)}, 0)["samples"]

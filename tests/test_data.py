@@ -112,6 +112,18 @@ def test_a_jsonl_table_and_its_bad_lines(clean):
         checked(clean)
 
 
+def test_images_that_a_table_leaves_out_are_named(clean):
+    (clean / "metadata.csv").write_text("file_name,text\n0.png,a\n2.PNG,b")
+    assert checked(clean).findings.skipped == [str(clean / "1.png")]
+
+
+def test_images_of_one_stem_keep_their_own_captions(tmp_path):
+    for number, name in enumerate(("a.png", "a.bmp")):
+        picture(number).save(tmp_path / name)
+        (tmp_path / f"{name}.txt").write_text(name)
+    assert sorted(checked(tmp_path).captions()) == ["", "a.bmp", "a.png"]
+
+
 def test_an_unquoted_comma_is_not_cut_off(clean):
     (clean / "metadata.csv").write_text("file_name,text\n0.png,a cat, on a mat\n")
     with pytest.raises(FewStepError, match="line 2: more cells than columns"):
@@ -152,7 +164,9 @@ def test_a_huge_image_is_refused_from_its_header(clean, side):
     png = io.BytesIO()
     picture(0).save(png, "PNG")
     header = b"IHDR" + struct.pack(">II", side, side) + png.getvalue()[24:29]
-    (clean / "0.png").write_bytes(png.getvalue()[:12] + header + struct.pack(">I", zlib.crc32(header)) + png.getvalue()[33:])
+    (clean / "0.png").write_bytes(
+        png.getvalue()[:12] + header + struct.pack(">I", zlib.crc32(header)) + png.getvalue()[33:]
+    )
     with pytest.raises(FewStepError, match="0.png: over the limit of 160 megapixels"):
         checked(clean)
 

@@ -1,4 +1,4 @@
-"""The released Flash adapters are diffusers and PEFT files, so diffusers is the judge of how we read and sample them."""
+"""The released Flash adapters are diffusers and PEFT files, so diffusers judges how we read and sample them."""
 
 import json
 
@@ -19,7 +19,12 @@ from support import close, jumble, prompt, stock_noise, through_nodes
 
 ATTENTION = ["to_k", "to_q", "to_v", "to_out.0"]
 DIT_TARGETS = [*ATTENTION, "proj_in", "proj_out", "ff.net.0.proj", "ff.net.2", "proj", "linear", "linear_1", "linear_2"]
-UNET = {"block_out_channels": (32, 64), "layers_per_block": 1, "cross_attention_dim": tiny.TEXT, "attention_head_dim": 2}
+UNET = {
+    "block_out_channels": (32, 64),
+    "layers_per_block": 1,
+    "cross_attention_dim": tiny.TEXT,
+    "attention_head_dim": 2,
+}
 CROSS_DOWN, CROSS_UP = "CrossAttnDownBlock2D", "CrossAttnUpBlock2D"
 
 
@@ -28,7 +33,9 @@ def twins(name):
     ours = tiny.build(name)
     config = ours.model.model_config.unet_config
     if name == "sd15":
-        theirs = diffusers.UNet2DConditionModel(**UNET, down_block_types=[CROSS_DOWN] * 2, up_block_types=[CROSS_UP] * 2)
+        theirs = diffusers.UNet2DConditionModel(
+            **UNET, down_block_types=[CROSS_DOWN] * 2, up_block_types=[CROSS_UP] * 2
+        )
         names = comfy.utils.unet_to_diffusers(config)
     elif name == "sdxl":
         theirs = diffusers.UNet2DConditionModel(
@@ -63,7 +70,9 @@ def twins(name):
 def with_lora(theirs, name, folder):
     """Saved as the release was: by diffusers for the UNets, and by PEFT with alpha 8 at rank 64 for the DiTs."""
     is_unet = name in ("sd15", "sdxl")
-    config = peft.LoraConfig(r=64, lora_alpha=64 if is_unet else 8, target_modules=ATTENTION if is_unet else DIT_TARGETS)
+    config = peft.LoraConfig(
+        r=64, lora_alpha=64 if is_unet else 8, target_modules=ATTENTION if is_unet else DIT_TARGETS
+    )
     torch.manual_seed(0)
     wrapped = peft.get_peft_model(theirs, config)
     for key, weight in wrapped.named_parameters():
@@ -125,14 +134,18 @@ def test_our_sampler_follows_the_lcm_scheduler(steps, prediction, tmp_path, monk
         x = scheduler.step(their_output(theirs, "sd15", x, timestep), timestep, x, generator).prev_sample
 
     generator.manual_seed(5)
-    monkeypatch.setattr(sampling, "ImageNoise", lambda *_: lambda like: torch.randn(like.shape, generator=generator).to(like))
+    monkeypatch.setattr(
+        sampling, "ImageNoise", lambda *_: lambda like: torch.randn(like.shape, generator=generator).to(like)
+    )
     plan = sampling.plan_flash(patched, steps, spacing="diffusers")
     result = sampling.run_sampler(patched, plan, prompt(), {"samples": 0 * x}, 0)["samples"]
     assert close(ours.model.process_latent_in(result), x, 1e-4)
 
 
 def test_the_published_schedules(tmp_path):
-    sd15, sd3 = (comfy.sd.load_lora_for_models(m, None, tiny.style_lora(m), 1, 0)[0] for m in map(tiny.build, ("sd15", "sd3")))
+    sd15, sd3 = (
+        comfy.sd.load_lora_for_models(m, None, tiny.style_lora(m), 1, 0)[0] for m in map(tiny.build, ("sd15", "sd3"))
+    )
     for spacing, timesteps in (("adapter", [999, 749, 499, 249]), ("diffusers", [999, 759, 499, 259])):
         sigmas = sampling.plan_flash(sd15, 4, spacing=spacing)[1]
         assert sd15.model.model_sampling.timestep(sigmas[:-1]).tolist() == timesteps
@@ -172,7 +185,15 @@ def test_every_key_style_gives_the_same_model(released, tmp_path):
     base, tensors = released
     (tmp_path / "adapter_config.json").write_text('{"r": 64, "lora_alpha": 64}')
     expected = sample_with(base, tensors, tmp_path / "a.safetensors")
-    styles = ("old diffusers", "kohya", "kohya on ComfyUI's names", "new diffusers", "peft", "peft on ComfyUI's names", "comfyui")
+    styles = (
+        "old diffusers",
+        "kohya",
+        "kohya on ComfyUI's names",
+        "new diffusers",
+        "peft",
+        "peft on ComfyUI's names",
+        "comfyui",
+    )
     for style in styles:
         respelled = {respell(key, style): value for key, value in tensors.items()}
         assert torch.equal(sample_with(base, respelled, tmp_path / "b.safetensors"), expected), style
@@ -216,7 +237,11 @@ def test_our_flash_adapter_is_the_same_in_the_stock_loader_and_the_trainer(name,
     jumble(bench)
     path, batch = bench.export(tmp_path), bench.batch([2])
     stock = comfy.sd.load_lora_for_models(tiny.build(name), None, load_file(path), 1, 0)[0]
-    result = sampling.run_sampler(stock, sampling.plan_flash(stock, 3), prompt(), {"samples": torch.zeros(batch.shape)}, 0)
+    result = sampling.run_sampler(
+        stock, sampling.plan_flash(stock, 4), prompt(), {"samples": torch.zeros(batch.shape)}, 0
+    )
     assert torch.equal(result["samples"], through_nodes(apply_adapter(tiny.build(name), path, 1, "flash"), batch.shape))
-    inside = generate(bench.net, "flash", stock_noise(batch.shape).to(bench.device), batch.conditions, 3, bench.usual_guidance)
+    inside = generate(
+        bench.net, "flash", stock_noise(batch.shape).to(bench.device), batch.conditions, 4, bench.usual_guidance
+    )
     assert close(result["samples"], bench.model.process_latent_out(inside), 1e-3)

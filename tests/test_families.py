@@ -54,7 +54,11 @@ def test_gradients_match_finite_differences(name, checkpointing, make_trainer):
     jumble(bench)
     batch, net = bench.batch([1, 2]), bench.net
     x, probe = (stock_noise(batch.shape, seed).to(net.device) for seed in (1, 2))
-    level, guidance, jump = net.schedule.level(torch.tensor([0.7, 0.4])), torch.tensor([2.0, 3.0]), torch.tensor([0.3, 0.1])
+    level, guidance, jump = (
+        net.schedule.level(torch.tensor([0.7, 0.4])),
+        torch.tensor([2.0, 3.0]),
+        torch.tensor([0.3, 0.1]),
+    )
 
     def loss():
         # The student's output then passes through the teacher, as in the adversarial term.
@@ -104,7 +108,7 @@ def test_training_lowers_the_loss_and_the_nodes_reproduce_the_student(name, meth
     patched = apply_adapter(tiny.build(name), bench.export(tmp_path), 1, method)
     batch = bench.batch([2])
     noise = stock_noise(batch.shape).to(bench.device)
-    inside = generate(bench.net, method, noise, batch.conditions, 3, bench.usual_guidance)
+    inside = generate(bench.net, method, noise, batch.conditions, 4, bench.usual_guidance)
     assert close(through_nodes(patched, batch.shape), bench.model.process_latent_out(inside), 1e-3)
 
 
@@ -129,8 +133,11 @@ def test_an_adapter_works_however_the_base_is_loaded_or_styled(name, make_traine
     jumble(bench)
     path, shape, base = bench.export(tmp_path), bench.batch([1]).shape, tiny.build(name)
 
+    # Flux embeds 1000 times its guidance, which bf16 holds exactly at 4 but not at 3.5.
+    guidance = 4.0 if name == "flux" else None
+
     def sample(model):
-        return through_nodes(apply_adapter(model, path, 1, "shortcut"), shape, steps=1)
+        return through_nodes(apply_adapter(model, path, 1, "shortcut"), shape, steps=1, guidance=guidance)
 
     expected = sample(base)
     effect = (expected - stock_sample(base, shape, 1)).norm()
@@ -140,7 +147,7 @@ def test_an_adapter_works_however_the_base_is_loaded_or_styled(name, make_traine
     style = tiny.style_lora(base)
     styled_first = sample(comfy.sd.load_lora_for_models(base, None, style, 1, 0)[0])
     styled_last = comfy.sd.load_lora_for_models(apply_adapter(base, path, 1, "shortcut"), None, style, 1, 0)[0]
-    assert close(through_nodes(styled_last, shape, steps=1), styled_first, 1e-4)
+    assert close(through_nodes(styled_last, shape, steps=1, guidance=guidance), styled_first, 1e-4)
     assert not close(styled_first, expected, 0.01)
 
     starved = tiny.build(name)

@@ -41,7 +41,9 @@ class Gaussians:
     def velocity(self, role, x, level, conditions, guidance=None, jump=None):
         self.rows[role] += len(x)
         self.calls[role] += 1
-        mean, deviation = (per_row(torch.tensor([getattr(c, key) for c in conditions]), x) for key in ("mean", "deviation"))
+        mean, deviation = (
+            per_row(torch.tensor([getattr(c, key) for c in conditions]), x) for key in ("mean", "deviation")
+        )
         s = per_row(level, x)
         slope = (s - (1 - s) * deviation**2) / (s**2 + ((1 - s) * deviation) ** 2)
         return slope * (x - (1 - s) * mean) - mean + self.offsets.get(role, 0)
@@ -69,7 +71,9 @@ def examples_for(net, count=8, has_images=True, **settings):
     shape = (count, 1, 2, 2)
 
     def batches(draw):
-        return Batch([CONDITIONAL] * count, shape, 1 + 0.3 * Stream(draw).normal(shape, net.device) if has_images else None)
+        return Batch(
+            [CONDITIONAL] * count, shape, 1 + 0.3 * Stream(draw).normal(shape, net.device) if has_images else None
+        )
 
     return Examples(net, batches, config)
 
@@ -78,7 +82,9 @@ def test_guided_euler_and_one_exact_jump_end_at_the_same_place():
     start = torch.tensor([[0.5]])
     assert generate(Gaussians(), "teacher", start, [CONDITIONAL], 128, 3).item() == pytest.approx(1.1894, abs=1e-4)
     for steps in (1, 2, 4, 128):
-        assert generate(ExactShortcut(), "shortcut", start, [CONDITIONAL], steps, 3).item() == pytest.approx(1.1894, abs=1e-4)
+        assert generate(ExactShortcut(), "shortcut", start, [CONDITIONAL], steps, 3).item() == pytest.approx(
+            1.1894, abs=1e-4
+        )
     unguided_jump = start - generate(ExactShortcut(), "shortcut", start, [CONDITIONAL], 1, 1)
     assert (start - 3 * unguided_jump).item() == pytest.approx(2.443, abs=1e-3)
 
@@ -98,7 +104,9 @@ def test_rows_that_join_the_solver_late_end_as_they_would_alone():
     guidance = torch.tensor([3.0, 1.0, 2.0])
     together = solve_euler(Gaussians(), x, levels, first, [CONDITIONAL] * 3, guidance)
     for row in range(3):
-        alone = solve_euler(Gaussians(), x[[row]], levels[first[row] :], torch.tensor([0]), [CONDITIONAL], guidance[[row]])
+        alone = solve_euler(
+            Gaussians(), x[[row]], levels[first[row] :], torch.tensor([0]), [CONDITIONAL], guidance[[row]]
+        )
         assert torch.allclose(together[row], alone[0])
 
 
@@ -193,7 +201,10 @@ def test_the_discriminator_learns_and_then_pulls_towards_real_data():
         optimizer.step()
     assert losses["discriminator"] < 0.2
     after = realism.gradient(sample - 0.02 * pull, [CONDITIONAL] * 16, torch.ones(16), sample, draw, 0.0)[1]
-    assert after["adversarial"] < realism.gradient(sample, [CONDITIONAL] * 16, torch.ones(16), sample, draw, 0.0)[1]["adversarial"]
+    assert (
+        after["adversarial"]
+        < realism.gradient(sample, [CONDITIONAL] * 16, torch.ones(16), sample, draw, 0.0)[1]["adversarial"]
+    )
 
 
 @pytest.mark.parametrize("has_images", [True, False])
@@ -219,8 +230,8 @@ def test_muon_follows_torchs():
     gradients = Stream(0).normal((5, 2, 24, 8), torch.device("cpu"))
     ours, theirs = ([torch.nn.Parameter(torch.ones(24, 8)) for _ in range(2)] for _ in range(2))
     optimizers = (
-        Muon(ours, 0.01, 0.1, torch.float32),
-        torch.optim.Muon(theirs, 0.01, 0.1, momentum=Muon.MOMENTUM, adjust_lr_fn="match_rms_adamw"),
+        Muon(ours, 0.01, 0.1, 0.8, torch.float32),
+        torch.optim.Muon(theirs, 0.01, 0.1, momentum=0.8, adjust_lr_fn="match_rms_adamw"),
     )
     for step in gradients:
         for weights, optimizer in zip((ours, theirs), optimizers, strict=True):
@@ -246,5 +257,7 @@ def test_imports_run_one_way():
         for file in (root / package).rglob("*.py"):
             for node in ast.walk(ast.parse(file.read_text())):
                 if isinstance(node, ast.Import | ast.ImportFrom):
-                    modules = [alias.name for alias in node.names] if isinstance(node, ast.Import) else [node.module or ""]
+                    modules = (
+                        [alias.name for alias in node.names] if isinstance(node, ast.Import) else [node.module or ""]
+                    )
                     assert not names & {module.split(".")[0] for module in modules}, file

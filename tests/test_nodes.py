@@ -8,12 +8,12 @@ import numpy as np
 import pytest
 import websocket
 from comfy_server import WorkflowError
+from fewstep.cli import main
 from fewstep.host import demo
-from fewstep.host.studio import Studio
 from fewstep.host.loading import ModelFiles
+from fewstep.host.studio import Studio
 from fewstep.training.adapter_file import read_adapter_info, write_adapter
 from fewstep.training.files import read_tensors
-from fewstep.cli import main
 from harness import COMFYUI, ROOT, Node, Server
 from PIL import Image
 
@@ -70,7 +70,9 @@ def test_every_node_loads_with_tooltips_and_a_help_page(server):
 
 @pytest.mark.parametrize("steps", [1, 2, 3, 4, 7, 128])
 def test_a_shortcut_lands_nearer_the_teacher_than_euler_does(server, steps):
-    teacher, euler = (server.images(ksampler(steps=n, cfg=2.0, latent_image=empty(8)), VAE) for n in (64, min(steps, 4)))
+    teacher, euler = (
+        server.images(ksampler(steps=n, cfg=2.0, latent_image=empty(8)), VAE) for n in (64, min(steps, 4))
+    )
     assert distance(server.images(sampler(steps=steps, latent_image=empty(8)), VAE), teacher) < distance(euler, teacher)
 
 
@@ -84,7 +86,12 @@ def test_the_slider_tracks_the_teachers_cfg(server):
 
 def test_the_stock_ksampler_reads_the_jump_from_its_sigmas(server):
     for steps in (1, 4):
-        assert distance(server.images(ksampler(model=SHORTCUT, steps=steps), VAE), server.images(sampler(steps=steps), VAE)) < 0.01
+        assert (
+            distance(
+                server.images(ksampler(model=SHORTCUT, steps=steps), VAE), server.images(sampler(steps=steps), VAE)
+            )
+            < 0.01
+        )
 
 
 def test_cfg_at_the_finest_step_size_is_the_teachers_cfg(server):
@@ -103,8 +110,8 @@ def test_the_custom_sampler_equals_the_node_and_follows_batch_index(server, kind
     plan = Node("FewStepCustomSampler", model=model, steps=4, denoise=1.0, **guidance)
     third = Node("LatentFromBatch", samples=empty(4), batch_index=2, length=1)
     custom = Node(
-        "SamplerCustomAdvanced", noise=Node("RandomNoise", noise_seed=3), sampler=plan[0], sigmas=plan[1], latent_image=third,
-        guider=Node("BasicGuider", model=model, conditioning=text("sneaker")),
+        "SamplerCustomAdvanced", noise=Node("RandomNoise", noise_seed=3), sampler=plan[0], sigmas=plan[1],
+        latent_image=third, guider=Node("BasicGuider", model=model, conditioning=text("sneaker")),
     )  # fmt: skip
     batch = server.images(sampler(kind, latent_image=empty(4), **guidance), VAE)
     assert distance(batch[1], batch[2]) > 2
@@ -117,7 +124,8 @@ def test_the_custom_sampler_equals_the_node_and_follows_batch_index(server, kind
 def test_denoise(server, kind, steps):
     source = server.images(source_latent(), VAE)
     kept, some, fresh = (
-        server.images(sampler(kind, latent_image=source_latent(), steps=steps, denoise=denoise), VAE) for denoise in (0, 0.3, 1)
+        server.images(sampler(kind, latent_image=source_latent(), steps=steps, denoise=denoise), VAE)
+        for denoise in (0, 0.3, 1)
     )
     assert np.array_equal(kept, source)
     assert 0 < distance(some, source) < distance(fresh, source)
@@ -147,7 +155,9 @@ def test_progress_previews_and_cancel(server, kind):
     def graph(**inputs):
         return Node("PreviewImage", images=Node("VAEDecode", vae=VAE, samples=sampler(kind, seed=77, **inputs))).graph()
 
-    with contextlib.closing(websocket.create_connection(f"{server.url.replace('http', 'ws')}/ws?clientId=w", 60)) as socket:
+    with contextlib.closing(
+        websocket.create_connection(f"{server.url.replace('http', 'ws')}/ws?clientId=w", 60)
+    ) as socket:
         server.queue(graph(), "w")
         progress, previews = [], 0
         while not isinstance(message := socket.recv(), str) or "execution_success" not in message:
@@ -178,7 +188,9 @@ BAD_GRAPHS = {
     "is a Shortcut adapter. Load it with FewStep Shortcut Patch": sampler(
         model=patch_with("demo_shortcut.safetensors", "FewStepFlashLoader")
     ),
-    "outside the trained range: this adapter was trained from 1 to 4": sampler("FewStepGuidedShortcutSampler", guidance=4.5),
+    "outside the trained range: this adapter was trained from 1 to 4": sampler(
+        "FewStepGuidedShortcutSampler", guidance=4.5
+    ),
     "only at the finest step size": sampler(cfg=2.0, negative=text("")),
     "Set cfg to 1": ksampler(model=SHORTCUT, cfg=8.0),
     "does nothing at cfg 1": sampler(negative=text("bag")),
@@ -226,7 +238,17 @@ def test_the_eval_command_ranks_the_student_above_plain_euler(tmp_path):
     (tmp_path / "real").mkdir()
     for number, batch in enumerate(Studio(ModelFiles.find("demo"), None).draw(False, 16, demo.CLASSES * 3, 1, 500)):
         Image.fromarray(batch[0].numpy()).save(tmp_path / f"real/{number}.png")
-    words = ["eval", "--adapter", "demo_shortcut.safetensors", "--steps", "1", "--count", "30", "--output", str(tmp_path)]
+    words = [
+        "eval",
+        "--adapter",
+        "demo_shortcut.safetensors",
+        "--steps",
+        "1",
+        "--count",
+        "30",
+        "--output",
+        str(tmp_path),
+    ]
     for reference in ([], ["--reference", str(tmp_path / "real")]):
         assert main([*words, *reference, "--comfyui", str(COMFYUI)]) == 0
         scores = json.loads((tmp_path / "scores.json").read_text())["scores"]

@@ -1,6 +1,5 @@
 """For each task, the trainer's teacher is what ComfyUI's own conditioning nodes and sampler make of the same files."""
 
-import nodes as stock
 import numpy as np
 import pytest
 import tiny
@@ -15,6 +14,8 @@ from fewstep.samplers.schedule import pure_noise
 from fewstep.training.generate import generate
 from PIL import Image
 from support import close, jumble, prompt, stock_noise, stock_sample
+
+import nodes as stock
 
 TASKS = {
     "inpaint-9-channels": ("inpaint", "inpaint", None),
@@ -40,6 +41,11 @@ def write_pair(folder, with_companions):
     return {name.lstrip(".") or "image": torch.from_numpy(pixels)[None] / 255 for name, pixels in files.items()}
 
 
+def use_control(monkeypatch, folder, build):
+    monkeypatch.setattr(workbench, "find_file", lambda *_: folder / "data/a.txt")
+    monkeypatch.setattr(workbench, "load_control", lambda *_: build())
+
+
 def stock_inputs(name, task, control, files):
     """Positive, negative and latent from the core nodes that a workflow would use."""
     vae, conds, mask = tiny.Vae(name), (prompt(), prompt("")), files["mask"][..., 0]
@@ -61,10 +67,16 @@ def stock_inputs(name, task, control, files):
 def test_the_trainer_and_the_samplers_carry_the_same_conditioning(case, method, make_trainer, tmp_path, monkeypatch):
     name, task, control = TASKS[case]
     files = write_pair(tmp_path / "data", [".mask", ".lowres", ".face", *[".control"] * (task == "depth")])
-    settings = {"method": method, "task": task, "data": str(tmp_path / "data"), "adversarial": 1, "dmd": 1, "batch_size": 6}
+    settings = {
+        "method": method,
+        "task": task,
+        "data": str(tmp_path / "data"),
+        "adversarial": 1,
+        "dmd": 1,
+        "batch_size": 6,
+    }
     if control:
-        monkeypatch.setattr(workbench, "find_file", lambda *_: tmp_path / "data/a.txt")
-        monkeypatch.setattr(workbench, "load_control", lambda *_: control())
+        use_control(monkeypatch, tmp_path, control)
         settings["control"] = "a"
     bench, trainer = make_trainer(name, **settings)
     assert trainer.update()["discriminator_gradient_norm"] > 0
@@ -77,11 +89,17 @@ def test_the_trainer_and_the_samplers_carry_the_same_conditioning(case, method, 
         # On an epsilon model the sampler starts from the source plus noise, and noises the kept part a little less.
         top = bench.net.schedule.level(torch.ones(1)).item()
         kept = top * noise + (1 - top) * batch.latents
-        start = torch.lerp(kept, pure_noise(noise, torch.tensor(top)) + (1 - top) * batch.latents, batch.conditions[0].kept[0].to(noise))
+        start = torch.lerp(
+            kept,
+            pure_noise(noise, torch.tensor(top)) + (1 - top) * batch.latents,
+            batch.conditions[0].kept[0].to(noise),
+        )
         noise = start / pure_noise(torch.ones_like(noise), torch.tensor(top))
 
     def inside(who, steps):
-        return bench.model.process_latent_out(generate(bench.net, who, noise, batch.conditions, steps, bench.usual_guidance))
+        return bench.model.process_latent_out(
+            generate(bench.net, who, noise, batch.conditions, steps, bench.usual_guidance)
+        )
 
     inputs = {"positive": positive, "negative": negative, "latent": latent["samples"], "mask": latent.get("noise_mask")}
     if name == "inpaint":
@@ -90,6 +108,19 @@ def test_the_trainer_and_the_samplers_carry_the_same_conditioning(case, method, 
     patched = apply_adapter(base, bench.export(tmp_path), 1, method)
     result = sampling.run_sampler(patched, sampling.plan_for_adapter(patched, 1), positive, latent, 0)
     assert close(inside(method, 1), result["samples"], 1e-3)
+
+
+def test_a_controlnet_leaves_checkpointed_gradients_right(make_trainer, tmp_path, monkeypatch):
+    write_pair(tmp_path / "data", [])
+    use_control(monkeypatch, tmp_path, tiny.control_net)
+    settings = {"method": "flash", "task": "canny", "control": "a", "data": str(tmp_path / "data")}
+    gradients = []
+    for checkpointing in (False, True):
+        bench, trainer = make_trainer("sd15", gradient_checkpointing=checkpointing, **settings)
+        jumble(bench)
+        trainer.update()
+        gradients.append(trainer.gradients["student"])
+    assert close(*gradients, 1e-4)
 
 
 def test_a_face_is_pasted_into_an_inpainting_models_mask(make_trainer, tmp_path):

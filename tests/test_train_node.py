@@ -17,17 +17,30 @@ SMALL = "rank: 4\nteacher_steps: 3\nreport_samples: 0\nsave_every: 10000\n"
 
 
 def train_node(**inputs):
-    usual = {"model": "demo", "method": "shortcut", "data": "demo", "steps": 2, "batch_size": 2, "resolution": 0, "config": SMALL}
+    usual = {
+        "model": "demo",
+        "method": "shortcut",
+        "data": "demo",
+        "steps": 2,
+        "batch_size": 2,
+        "resolution": 0,
+        "config": SMALL,
+    }
     return Node("FewStepTrain", **usual | inputs)
 
 
 def wait_for_training(server, graph):
     """Queues the graph, and returns once the node has shown losses and a preview."""
-    with contextlib.closing(websocket.create_connection(f"{server.url.replace('http', 'ws')}/ws?clientId=t", 180)) as socket:
+    with contextlib.closing(
+        websocket.create_connection(f"{server.url.replace('http', 'ws')}/ws?clientId=t", 180)
+    ) as socket:
         job, awaited = server.queue(graph, "t"), {"losses", "preview"}
         while awaited:
             message = socket.recv()
-            assert isinstance(message, bytes) or json.loads(message)["type"] not in ("execution_error", "execution_success")
+            assert isinstance(message, bytes) or json.loads(message)["type"] not in (
+                "execution_error",
+                "execution_success",
+            )
             if isinstance(message, bytes):
                 awaited -= {"preview"} if message[3] == 1 else {"losses"} if b"left\ndistil 0." in message else set()
     return job
@@ -49,7 +62,9 @@ def test_sample_train_cancel_resume_and_sample_with_the_result(server):
     assert not psutil.Process(server.process.pid).children()
 
     inputs = {"steps": 1, "latent_image": empty(8)}
-    student, euler = (server.images(made, VAE) for made in (sampler(model=patched, **inputs), ksampler(cfg=2.0, **inputs)))
+    student, euler = (
+        server.images(made, VAE) for made in (sampler(model=patched, **inputs), ksampler(cfg=2.0, **inputs))
+    )
     teacher = server.images(ksampler(cfg=2.0, steps=32, latent_image=empty(8)), VAE)
     assert distance(student, teacher) < distance(euler, teacher)
     assert f"Resuming at step {stopped_at}." in (folder / "train.log").read_text()
@@ -86,7 +101,9 @@ def test_a_shared_workflow_stays_inside_comfyui_and_shows_the_trainers_message(s
 
 def test_the_child_saves_and_ends_when_comfyui_is_killed(tmp_path):
     with Server(tmp_path) as doomed:
-        wait_for_training(doomed, train_node(output_name="a", steps=100_000, config=SMALL + "preview_every: 20").graph())
+        wait_for_training(
+            doomed, train_node(output_name="a", steps=100_000, config=SMALL + "preview_every: 20").graph()
+        )
         [child] = psutil.Process(doomed.process.pid).children()
         doomed.process.kill()
 
@@ -100,8 +117,15 @@ def test_the_child_saves_and_ends_when_comfyui_is_killed(tmp_path):
 
 
 def test_an_sd15_checkpoint_goes_from_an_image_folder_to_a_saved_png(server, sd15_checkpoint, tmp_path):
-    settings = {"method": "flash", "model": str(sd15_checkpoint), "data": str(write_clean(tmp_path / "data")), "lr": 0.01}
-    result = run_trainer(write_config(tmp_path / "run", **settings, resolution=32, aspect_buckets=False, batch_size=1, guidance=2))
+    settings = {
+        "method": "flash",
+        "model": str(sd15_checkpoint),
+        "data": str(write_clean(tmp_path / "data")),
+        "lr": 0.01,
+    }
+    result = run_trainer(
+        write_config(tmp_path / "run", **settings, resolution=32, aspect_buckets=False, batch_size=1, guidance=2)
+    )
     assert result.returncode == 0, result.stderr
     (tmp_path / "run/adapter.safetensors").rename(server.folder("models/loras") / "sd15_flash.safetensors")
     checkpoint = Node("CheckpointLoaderSimple", ckpt_name=sd15_checkpoint.name)

@@ -3,10 +3,12 @@
 import json
 import os
 import random
+import shutil
 import signal
 import socket
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 import tiny
@@ -29,8 +31,9 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 from test_data import write_clean
 
 QUICK = {
-    "method": "shortcut", "model": "demo", "data": str(demo.FOLDER / "prompts.txt"), "steps": 4, "batch_size": 4, "rank": 4,
-    "teacher_steps": 3, "rollout_reuse": 3, "save_every": 1, "report_samples": 0, "device": "cpu", "adversarial": 1, "dmd": 1,
+    "method": "shortcut", "model": "demo", "data": str(demo.FOLDER / "prompts.txt"), "steps": 4, "batch_size": 4,
+    "rank": 4, "teacher_steps": 3, "rollout_reuse": 3, "save_every": 1, "report_samples": 0, "device": "cpu",
+    "adversarial": 1, "dmd": 1,
 }  # fmt: skip
 PLAIN = {"adversarial": 0, "dmd": 0}
 
@@ -55,7 +58,10 @@ def start(config):
 
 
 def same_files(first, second):
-    return all((first / name).read_bytes() == (second / name).read_bytes() for name in ("state.safetensors", "adapter.safetensors"))
+    return all(
+        (first / name).read_bytes() == (second / name).read_bytes()
+        for name in ("state.safetensors", "adapter.safetensors")
+    )
 
 
 @pytest.mark.parametrize("method", ["shortcut", "flash"])
@@ -106,8 +112,22 @@ def test_a_stop_saves_between_saves_and_resumes_exactly(settings, tmp_path, monk
 def test_a_model_trained_from_scratch_loads_as_a_model_and_as_an_adapter(tmp_path):
     train(tmp_path / "run", from_scratch=True, data=str(write_clean(tmp_path / "data", demo.CLASSES)), **PLAIN)
     adapter, model = (str(tmp_path / "run" / name) for name in ("adapter.safetensors", "model.safetensors"))
-    on_demo, on_itself = (next(Studio(ModelFiles.find(base), adapter).draw(True, 1, ["bag"], 1, 0)) for base in ("demo", model))
+    on_demo, on_itself = (
+        next(Studio(ModelFiles.find(base), adapter).draw(True, 1, ["bag"], 1, 0)) for base in ("demo", model)
+    )
     assert torch.equal(on_demo, on_itself)
+
+
+def test_a_run_saved_in_format_1_resumes(tmp_path):
+    """Released formats stay readable: never rewrite this fixture, add one for the next format."""
+    shutil.copy(ROOT / "tests/fixtures/run_format_1.safetensors", tmp_path / "state.safetensors")
+    settings = {"method": "flash", "rank": 1, "ema": 0.5, "lr": 1e-6, **PLAIN}
+    saved = read_tensors(tmp_path / "state.safetensors")
+    assert train(tmp_path, **settings)
+    resumed = read_tensors(tmp_path / "state.safetensors")
+    assert resumed.keys() == saved.keys()
+    assert torch.equal(resumed["history/distil"][:2], saved["history/distil"])
+    assert (int(saved["step"]), int(resumed["step"])) == (2, 4)
 
 
 def test_a_changed_run_is_refused_with_the_difference(tmp_path):
@@ -135,18 +155,20 @@ def test_a_changed_run_is_refused_with_the_difference(tmp_path):
         train(output)
 
 
-@pytest.mark.parametrize("failure", ["disk is full", "NaN or infinite at step 3", "(?s)Out of memory.*batch_size: 1 with accumulation: 4"])
+@pytest.mark.parametrize(
+    "failure", ["disk is full", "NaN or infinite at step 3", "(?s)Out of memory.*batch_size: 1 with accumulation: 4"]
+)
 def test_a_failure_is_explained_and_leaves_the_last_good_save(failure, tmp_path, monkeypatch):
     backward = RolloutShortcut.backward
 
-    def write_half(tensors, path, metadata):
-        path.write_bytes(b"half")
+    def write_half(path, content):
+        path.write_text("half")
         raise OSError(28, "No space left on device")
 
     def failing(self, draw, progress):
         losses = backward(self, draw, progress)
         if draw == 2 and "disk" in failure:
-            monkeypatch.setattr(files, "save_file", write_half)
+            monkeypatch.setattr(Path, "write_bytes", write_half)
         elif draw == 2 and "NaN" in failure:
             next(iter(self.examples.net.trainable("student").values())).grad[0] = torch.nan
         elif draw == 2:
@@ -165,7 +187,7 @@ def test_a_failure_is_explained_and_leaves_the_last_good_save(failure, tmp_path,
 
 def test_a_dry_run_estimates_checks_all_captions_and_saves_nothing(tmp_path):
     result = run_trainer(write_config(tmp_path / "run"), "--dry-run", "--steps", 1000)
-    assert all(part in result.stdout for part in ("1000 steps", "Estimated time: 0:", "Peak memory: "))
+    assert all(part in result.stdout for part in ("1000 steps", "Estimated time: 0:", "Memory: "))
     (tmp_path / "prompts.txt").write_text("\n".join([*demo.CLASSES, "zebra"]))
     with pytest.raises(FewStepError, match="does not know 'zebra'"):
         run.dry_run(build_config(QUICK | {"output": str(tmp_path / "run"), "data": str(tmp_path / "prompts.txt")}))
@@ -195,10 +217,20 @@ def test_two_processes_keep_the_same_weights_see_different_data_and_resume(tmp_p
         with socket.socket() as probe:
             probe.bind(("127.0.0.1", 0))
             port = str(probe.getsockname()[1])
-        torchrun = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node", "2", "--master-addr", "127.0.0.1"]
+        torchrun = [
+            sys.executable,
+            "-m",
+            "torch.distributed.run",
+            "--nproc-per-node",
+            "2",
+            "--master-addr",
+            "127.0.0.1",
+        ]
         arguments = trainer_command(write_config(output))[1:]
         command = [*torchrun, "--master-port", port, ROOT / "tests/watch_processes.py", *arguments]
-        subprocess.run(command, env=os.environ | {"STOP_AT": str(stop_at), "GLOO_SOCKET_IFNAME": "lo"}, timeout=300, check=False)
+        subprocess.run(
+            command, env=os.environ | {"STOP_AT": str(stop_at), "GLOO_SOCKET_IFNAME": "lo"}, timeout=300, check=False
+        )
         return [json.loads((output / f"seen_by_{rank}.json").read_text()) for rank in (0, 1)]
 
     first, second = launch(tmp_path / "unbroken", -1)
@@ -224,12 +256,19 @@ def write_clip_model(folder):
 def test_the_logs_previews_and_report(tmp_path, monkeypatch):
     monkeypatch.setattr(ModelFiles, "find", lambda *_: tiny.Files("sd3"))
     (tmp_path / "prompts.txt").write_text("<script>alert(1)</script> {{ 7 * 7 }}")
-    settings = {"resolution": 64, "preview_every": 2, "report_samples": 8, "clip_model": write_clip_model(tmp_path / "clip")}
+    settings = {
+        "resolution": 64,
+        "preview_every": 2,
+        "report_samples": 8,
+        "clip_model": write_clip_model(tmp_path / "clip"),
+    }
     train(tmp_path / "run", data=str(tmp_path / "prompts.txt"), **settings)
     page = (tmp_path / "run/report.html").read_text()
     assert "&lt;script&gt;alert(1)&lt;/script&gt; {{ 7 * 7 }}" in page
     assert not any(part in page for part in ("<script", "http", "nan<"))
-    assert all(part in page for part in ("<th>FD-DINOv2", "<th>CLIP score", "Student, 2 steps", "<polyline", "data:image/png"))
+    assert all(
+        part in page for part in ("<th>FD-DINOv2", "<th>CLIP score", "Student, 2 steps", "<polyline", "data:image/png")
+    )
     assert sorted(path.name for path in (tmp_path / "run/previews").iterdir()) == ["0000002.png", "0000004.png"]
     board = EventAccumulator(str(tmp_path / "run/tensorboard")).Reload()
     assert [event.step for event in board.Scalars("distil")] == [1, 2, 3, 4]

@@ -18,9 +18,24 @@ from test_tasks import write_pair
 
 WORKFLOWS = {path.stem: json.loads(path.read_text(encoding="utf-8")) for path in sorted(ROOT.glob("workflows/*.json"))}
 each_workflow = pytest.mark.parametrize("name", WORKFLOWS)
-TINY_MODELS = {"sd15": "sd15", "sdxl": "sdxl", "sd3": "sd3", "pixart": "pixart_alpha", "flux": "flux", "auraflow": "auraflow", "x4": "x4"}
+TINY_MODELS = {
+    "sd15": "sd15",
+    "sdxl": "sdxl",
+    "sd3": "sd3",
+    "pixart": "pixart_alpha",
+    "flux": "flux",
+    "auraflow": "auraflow",
+    "x4": "x4",
+}
 # Which outputs of TinyLoader stand for each loader's.
-LOADERS = {"CheckpointLoaderSimple": 0, "UNETLoader": 0, "CLIPLoader": 1, "VAELoader": 2, "ControlNetLoader": 3, "PhotoMakerLoader": 4}
+LOADERS = {
+    "CheckpointLoaderSimple": 0,
+    "UNETLoader": 0,
+    "CLIPLoader": 1,
+    "VAELoader": 2,
+    "ControlNetLoader": 3,
+    "PhotoMakerLoader": 4,
+}
 OWN_ADAPTERS = {"flux_shortcut.safetensors", "auraflow_shortcut.safetensors", "x4_flash.safetensors"}
 
 
@@ -32,13 +47,19 @@ def page(server):
         pytest.skip("Chromium is not installed")
     server.request("/settings", {"Comfy.TutorialCompleted": True, "Comfy.Workflow.ShowMissingModelsWarning": False})
     Image.new("RGBA", (64, 64), (200, 90, 30, 100)).save(server.folder("input") / "example.png")
-    flags = ["--disable-gpu", "--disable-background-networking", *["--no-sandbox"] * (getattr(os, "geteuid", lambda: 1)() == 0)]
+    flags = [
+        "--disable-gpu",
+        "--disable-background-networking",
+        *["--no-sandbox"] * (getattr(os, "geteuid", lambda: 1)() == 0),
+    ]
     with sync_playwright() as playwright:
         browser = playwright.chromium.launch(executable_path=chromium, args=flags)
         opened = browser.new_page(viewport={"width": 1700, "height": 900})
         opened.route(lambda url: not url.startswith(server.url), lambda route: route.abort())
         opened.goto(server.url)
-        opened.wait_for_function("window.app?.vueAppReady && window.LiteGraph?.registered_node_types.FewStepTrain", timeout=120_000)
+        opened.wait_for_function(
+            "window.app?.vueAppReady && !!window.LiteGraph?.registered_node_types.FewStepTrain", timeout=120_000
+        )
         opened.wait_for_timeout(2000)
         yield opened
         browser.close()
@@ -57,7 +78,11 @@ def shrink(graph, model):
     first_outputs = {key: LOADERS.get(node["class_type"], 0) for key, node in graph.items()}
     for node in graph.values():
         inputs = node["inputs"]
-        inputs |= {key: [value[0], value[1] + first_outputs[value[0]]] for key, value in inputs.items() if isinstance(value, list)}
+        inputs |= {
+            key: [value[0], value[1] + first_outputs[value[0]]]
+            for key, value in inputs.items()
+            if isinstance(value, list)
+        }
         inputs |= {key: 16 if model == "x4" else tiny.side(model) for key in ("width", "height") if key in inputs}
         if node["class_type"] in LOADERS:
             node |= {"class_type": "TinyLoader", "inputs": {"name": model, "control": "control_net"}}
@@ -108,9 +133,17 @@ def test_it_is_tidy_has_a_note_and_links_its_models(name):
     nodes = WORKFLOWS[name]["nodes"]
     assert sum(node["type"] == "MarkdownNote" for node in nodes) == 1
     for first, second in combinations(nodes, 2):
-        assert any(a["pos"][axis] + a["size"][axis] < b["pos"][axis] for a, b in ((first, second), (second, first)) for axis in (0, 1))
+        assert any(
+            a["pos"][axis] + a["size"][axis] < b["pos"][axis]
+            for a, b in ((first, second), (second, first))
+            for axis in (0, 1)
+        )
     for node in nodes:
         assert not node["outputs"] or any(output["links"] for output in node["outputs"]), node["type"]
         files = {value for value in node["widgets_values"] if str(value).endswith((".safetensors", ".bin"))}
-        linked = {model["name"] for model in node["properties"].get("models", []) if model["url"].startswith("https://huggingface.co/")}
+        linked = {
+            model["name"]
+            for model in node["properties"].get("models", [])
+            if model["url"].startswith("https://huggingface.co/")
+        }
         assert {file for file in files if not file.startswith("demo_")} - OWN_ADAPTERS == linked

@@ -26,7 +26,14 @@ SDXL = UNET | {
     "transformer_depth": [0, 2], "transformer_depth_output": [0, 0, 2, 2], "transformer_depth_middle": 2,
     "use_linear_in_transformer": True, "num_classes": "sequential", "adm_in_channels": TEXT + 6 * 256,
 }  # fmt: skip
-PIXART = {"hidden_size": 48, "depth": 2, "num_heads": 2, "caption_channels": TEXT, "input_size": 64, "pe_interpolation": 1}
+PIXART = {
+    "hidden_size": 48,
+    "depth": 2,
+    "num_heads": 2,
+    "caption_channels": TEXT,
+    "input_size": 64,
+    "pe_interpolation": 1,
+}
 SD3 = {
     "in_channels": 16, "patch_size": 2, "depth": 1, "num_blocks": 2, "input_size": None, "adm_in_channels": TEXT,
     "pos_embed_max_size": 16, "num_patches": 256,
@@ -40,8 +47,8 @@ FLUX = {
 if "txt_ids_dims" in {field.name for field in dataclasses.fields(comfy.ldm.flux.model.FluxParams)}:
     FLUX["txt_ids_dims"] = []
 LUMINA = {
-    "in_channels": 16, "dim": 48, "n_layers": 2, "n_refiner_layers": 1, "n_heads": 2, "n_kv_heads": 2, "multiple_of": 16,
-    "qk_norm": True, "cap_feat_dim": TEXT, "axes_dims": [8, 8, 8], "axes_lens": [300, 512, 512],
+    "in_channels": 16, "dim": 48, "n_layers": 2, "n_refiner_layers": 1, "n_heads": 2, "n_kv_heads": 2,
+    "multiple_of": 16, "qk_norm": True, "cap_feat_dim": TEXT, "axes_dims": [8, 8, 8], "axes_lens": [300, 512, 512],
 }  # fmt: skip
 Z_IMAGE = LUMINA | {
     "dim": 256, "axes_dims": [32, 48, 48], "ffn_dim_multiplier": 0.5, "z_image_modulation": True, "time_scale": 1000.0,
@@ -169,7 +176,9 @@ def control_net():
 
 
 def t2i_adapter():
-    model = comfy.t2i_adapter.adapter.Adapter(channels=[32], nums_rb=1, cin=192, ksize=1, sk=True, use_conv=False, xl=False)
+    model = comfy.t2i_adapter.adapter.Adapter(
+        channels=[32], nums_rb=1, cin=192, ksize=1, sk=True, use_conv=False, xl=False
+    )
     return comfy.controlnet.T2IAdapter(randomise(model), 3, 8, "nearest-exact")
 
 
@@ -200,5 +209,7 @@ def write_sd15_checkpoint(path):
         "cond_stage_model.transformer.": randomise(SDClipModel(dtype=torch.float16).transformer),
         "first_stage_model.": randomise(AutoencoderKL(ddconfig=vae, embed_dim=4)),
     }
-    save_file({prefix + key: value.half() for prefix, part in parts.items() for key, value in part.state_dict().items()}, path)
+    save_file(
+        {prefix + key: value.half() for prefix, part in parts.items() for key, value in part.state_dict().items()}, path
+    )
     return path

@@ -22,7 +22,9 @@ def watched_update(self):
     if rank == 1 and self.step == int(os.environ["STOP_AT"]):
         signal.raise_signal(signal.SIGTERM)
     losses = update(self)
-    weights = b"".join(weight.detach().numpy().tobytes() for group in self.networks.values() for weight in group.values())
+    weights = b"".join(
+        weight.detach().numpy().tobytes() for group in self.networks.values() for weight in group.values()
+    )
     seen["weights"].append(hashlib.sha256(weights).hexdigest())
     seen["items"] = [int(row.inputs["y"].argmax()) for row in self.objective.examples.batches(0).conditions]
     (self.config.folder / f"seen_by_{rank}.json").write_text(json.dumps(seen))

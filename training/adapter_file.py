@@ -34,7 +34,9 @@ class AdapterInfo(BaseModel, frozen=True):
 
 
 def write_adapter(path: Path, tensors: dict[str, Tensor], info: AdapterInfo) -> None:
-    write_tensors(path, {name: tensor.half() for name, tensor in tensors.items()}, {METADATA_KEY: info.model_dump_json()})
+    write_tensors(
+        path, {name: tensor.half() for name, tensor in tensors.items()}, {METADATA_KEY: info.model_dump_json()}
+    )
 
 
 def read_adapter_info(path: Path) -> AdapterInfo | None:

@@ -9,6 +9,7 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationEr
 from ..errors import FewStepError
 
 PHASES = 4
+USUAL_MIXTURE = (0.4, 0.2, 0.2, 0.2)
 
 
 def _repeated(count: int) -> BeforeValidator:
@@ -56,12 +57,13 @@ class Config(BaseModel):
 
     steps: int = Field(4000, ge=1, le=10_000_000)
     batch_size: int = Field(1, ge=1, le=4096)
-    accumulation: int = Field(1, ge=1, le=1024)
+    accumulation: int = Field(4, ge=1, le=1024)
     seed: int = Field(0, ge=0, lt=2**64)
     lr: float = Field(1e-4, gt=0, le=1)
     lr_decay: bool = True
     weight_decay: Share = 0.0
     optimizer: Annotated[Literal["muon", "adamw", "adamw8bit"], Word] = "muon"
+    momentum: float = Field(0.8, ge=0, lt=1)
     ema: float = Field(0.0, ge=0, lt=1)
     rank: int = Field(32, ge=1, le=1024)
     lora_layers: Annotated[Literal["all", "attention"], Word] = "all"
@@ -69,18 +71,17 @@ class Config(BaseModel):
     guidance: Annotated[tuple[Scale, Scale], _repeated(2)] = (1.0, 1.0)
     targets: Annotated[Literal["rollouts", "paper"], Word] = "rollouts"
     teacher_steps: int = Field(12, ge=2, le=128)
-    rollout_reuse: int = Field(16, ge=1, le=1024)
+    rollout_reuse: int = Field(4, ge=1, le=1024)
     huber: float = Field(0.05, ge=0, le=10)
     saturation: float = Field(0.0, ge=0, le=100)
     consistency_share: float = Field(0.25, gt=0, lt=1)
-    mixture: tuple[Mixture, Mixture, Mixture, Mixture] = ((0.4, 0.2, 0.2, 0.2),) * PHASES
-    adversarial: PerPhase = (0.0, 0.0, 0.0, 0.0)
-    dmd: PerPhase = (0.0, 0.0, 0.0, 0.0)
+    mixture: tuple[Mixture, Mixture, Mixture, Mixture] = (USUAL_MIXTURE, USUAL_MIXTURE, USUAL_MIXTURE, USUAL_MIXTURE)
+    adversarial: PerPhase = (0.0, 0.0, 2.0, 2.0)
+    dmd: PerPhase = (0.0, 0.0, 2.0, 2.0)
+    dmd_power: float = Field(2.0, ge=0.1, le=10)
     balance: bool = True
     critic: Annotated[Literal["lora", "student"], Word] = "lora"
-    discriminator_positions: tuple[Annotated[float, Field(gt=0, le=1)], ...] = Field(
-        (0.01, 0.25, 0.5, 0.75), min_length=1
-    )
+    discriminator_positions: tuple[Annotated[float, Field(gt=0, le=1)], ...] = Field((0.01, 0.1, 0.25), min_length=1)
 
     device: Annotated[Literal["auto", "cpu", "cuda"], Word] = "auto"
     precision: Annotated[Literal["auto", "bf16", "fp32"], Word] = "auto"

@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from safetensors import SafetensorError, safe_open
-from safetensors.torch import save_file
+from safetensors.torch import save
 from torch import Tensor
 
 from ..errors import FewStepError
@@ -38,7 +38,10 @@ def replacing(path: Path) -> Iterator[Path]:
 
 def write_tensors(path: Path, tensors: dict[str, Tensor], metadata: dict[str, str]) -> None:
     with replacing(path) as scratch:
-        save_file({name: tensor.detach().cpu().contiguous() for name, tensor in tensors.items()}, scratch, metadata)
+        # Not save_file, which makes the file unreadable to other users, such as a ComfyUI service.
+        scratch.write_bytes(
+            save({name: value.detach().cpu().contiguous() for name, value in tensors.items()}, metadata)
+        )
 
 
 @contextmanager

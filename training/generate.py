@@ -37,4 +37,8 @@ def generate(
 
     levels = net.schedule.level(even_positions(steps)).float()
     x = pure_noise(noise, levels[:1])
-    return sample_flash(predict, x, levels, ImageNoise(noise, seed)) if who == "flash" else sample_shortcut(predict, x, levels)
+    return (
+        sample_flash(predict, x, levels, ImageNoise(noise, seed))
+        if who == "flash"
+        else sample_shortcut(predict, x, levels)
+    )

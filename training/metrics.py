@@ -83,7 +83,12 @@ class ClipScore:
     def __call__(self, pictures: Tensor, captions: list[str]) -> list[float]:
         length = self.model.config.text_config.max_position_embeddings
         inputs = self.processor(
-            text=captions, images=list(pictures.numpy()), return_tensors="pt", padding=True, truncation=True, max_length=length
+            text=captions,
+            images=list(pictures.numpy()),
+            return_tensors="pt",
+            padding=True,
+            truncation=True,
+            max_length=length,
         )
         output = self.model(**inputs)
         return (100 * torch.cosine_similarity(output.image_embeds, output.text_embeds).clamp(min=0)).tolist()

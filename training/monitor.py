@@ -17,7 +17,9 @@ EVENT_SECONDS = 0.5
 
 
 class Monitor:
-    def __init__(self, config: Config, step: int, preview: Callable[[], Image.Image], listener: Listener | None) -> None:
+    def __init__(
+        self, config: Config, step: int, preview: Callable[[], Image.Image], listener: Listener | None
+    ) -> None:
         self.config, self.step, self.preview, self.listener = config, step, preview, listener
         self.bar = tqdm(desc="Training", total=config.steps, initial=step, unit="step", smoothing=0.02, mininterval=1)
         # A killed run logged steps past its last save. They are dropped, since they happen again.

@@ -30,7 +30,9 @@ class Muon(torch.optim.Optimizer):
     Torch has its own only from 2.9, and steps one matrix at a time; a LoRA has hundreds of the same shape.
     """
 
-    def __init__(self, parameters: list[nn.Parameter], lr: float, weight_decay: float, momentum: float, dtype: torch.dtype) -> None:
+    def __init__(
+        self, parameters: list[nn.Parameter], lr: float, weight_decay: float, momentum: float, dtype: torch.dtype
+    ) -> None:
         super().__init__(parameters, {"lr": lr, "weight_decay": weight_decay, "momentum": momentum})
         self.dtype = dtype
 
@@ -57,14 +59,15 @@ def build_optimizers(parameters: list[nn.Parameter], config: Config, dtype: torc
         try:
             from bitsandbytes.optim import AdamW8bit
         except ImportError as error:
-            raise FewStepError("optimizer: adamw8bit needs bitsandbytes. Install it, or choose muon or adamw.") from error
+            raise FewStepError(
+                "optimizer: adamw8bit needs bitsandbytes. Install it, or choose muon or adamw."
+            ) from error
         return [AdamW8bit(parameters, lr=lr, betas=(0.9, 0.99), weight_decay=decay)]
     matrices = [p for p in parameters if config.optimizer == "muon" and p.ndim > 1]
     others = [p for p in parameters if config.optimizer != "muon" or p.ndim <= 1]
     optimizers: list[torch.optim.Optimizer] = []
     if matrices:
-        import os
-        optimizers.append(Muon(matrices, lr, decay, momentum=float(os.environ.get("MOM", 0.95)), dtype=dtype))
+        optimizers.append(Muon(matrices, lr, decay, config.momentum, dtype))
     if others:
         optimizers.append(torch.optim.AdamW(others, lr, betas=(0.9, 0.99), weight_decay=decay, fused=True))
     return optimizers

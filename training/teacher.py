@@ -93,7 +93,7 @@ class Examples:
 
     def __init__(self, net: Denoiser, batches: Batches, config: Config, rank: int = 0) -> None:
         self.net, self.batches, self.config, self.rank = net, batches, config, rank
-        self._numbered = lru_cache(maxsize=2 * POOL_ROLLOUTS)(self._roll_out)
+        self._numbered = lru_cache(maxsize=2 * POOL_ROLLOUTS)(self.new_rollout)
 
     def stream(self, purpose: str, draw: int) -> Stream:
         return Stream(purpose, self.config.seed, self.rank, draw)
@@ -114,7 +114,7 @@ class Examples:
         rollout = self.rollout(draw)
         return rollout.end, rollout.conditions
 
-    def _roll_out(self, number: int) -> Rollout:
+    def new_rollout(self, number: int) -> Rollout:
         batch, stream = self.batches(number), self.stream("rollout", number)
         noise = stream.normal(batch.shape, self.net.device)
         return roll_out(self.net, noise, self.config.teacher_steps, batch.conditions, self.guidance(stream, len(noise)))

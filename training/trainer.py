@@ -1,5 +1,7 @@
 """One optimiser update, and the state that lets the next one happen in another process."""
 
+from collections.abc import Mapping
+
 import torch
 from accelerate import Accelerator
 from torch import Tensor, nn
@@ -39,7 +41,9 @@ class Trainer:
     def update(self) -> dict[str, float]:
         config, progress = self.config, self.step / self.config.steps
         losses: dict[str, list[Tensor]] = {}
-        learning = {name: self.gradients[name] for name, learner in self.learners.items() if learner.phases[phase_of(progress)]}
+        learning = {
+            name: self.gradients[name] for name, learner in self.learners.items() if learner.phases[phase_of(progress)]
+        }
         for gradient in learning.values():
             gradient.zero_()
         for draw in range(self.step * config.accumulation, (self.step + 1) * config.accumulation):
@@ -85,10 +89,12 @@ class Trainer:
                 _, name, index, key = path.split("/")
                 optimizer = self.optimizers[name]
                 parameter = optimizer.param_groups[0]["params"][int(index)]
-                optimizer.state[parameter][key] = int(value) if value.dtype == torch.int64 else value.to(parameter.device)
+                optimizer.state[parameter][key] = (
+                    int(value) if value.dtype == torch.int64 else value.to(parameter.device)
+                )
 
     def _weights(self) -> dict[str, Tensor]:
-        groups = {**self.networks, "average": self.average.values}
+        groups: dict[str, Mapping[str, Tensor]] = {**self.networks, "average": self.average.values}
         return {f"{group}/{name}": weight for group, weights in groups.items() for name, weight in weights.items()}
 
 

@@ -74,4 +74,9 @@ class RandomFiles:
     def encode_from_tokens_scheduled(self, tokens: int) -> list[list[Any]]:
         _, shape, pooled = MODELS[self.name]
         generator = torch.Generator().manual_seed(tokens)
-        return [[torch.randn(1, *shape, generator=generator), {"pooled_output": torch.randn(1, pooled, generator=generator)}]]
+        return [
+            [
+                torch.randn(1, *shape, generator=generator),
+                {"pooled_output": torch.randn(1, pooled, generator=generator)},
+            ]
+        ]

@@ -4,7 +4,7 @@ import torch
 from fewstep.samplers.schedule import add_noise, per_row
 from fewstep.training.contract import Learner, Losses
 from fewstep.training.teacher import Examples, guided_velocity
-from torch import Tensor, nn
+from torch import Tensor
 
 SOLVER_STEPS = 50
 HUBER = 0.001

@@ -38,7 +38,9 @@ def shipped(options: Options) -> str:
     best, best_recall = scores[TEACHER, 32]
     rows = [["Real training images", "", "", f"{frechet_distance(real, test_features()):.1f}", "", "", "", ""]]
     for (name, steps), (fd, covered) in scores.items():
-        against_euler = f"{fd / scores[TEACHER, steps][0]:.2f}" if (TEACHER, steps) in scores and name != TEACHER else ""
+        against_euler = (
+            f"{fd / scores[TEACHER, steps][0]:.2f}" if (TEACHER, steps) in scores and name != TEACHER else ""
+        )
         figures = [f"{fd:.1f}", f"{fd / best:.2f}", against_euler, f"{covered:.3f}", f"{covered / best_recall:.2f}"]
         rows.append([name, str(steps), str(_calls(name, steps)), *figures])
     return table(["Sampler", "Steps", "Calls", "FD-DINOv2", "× teacher", "× plain Euler", "Recall", "× teacher"], rows)

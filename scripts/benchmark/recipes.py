@@ -23,8 +23,8 @@ Result = dict[str, float]
 STEP_COUNTS = (1, 2, 4)
 
 # The presets' learning rates are for large models, and would hardly move the demo in a minute.
-SHORTCUT_PAPER = {"preset": "shortcut_paper", "lr": 2e-3, "guidance": GUIDANCE}
-FLASH_PAPER = {"preset": "flash_sd15", "lr": 2e-3, "guidance": [1.5, 2.5], "rank": 32, "lora_layers": "all"}
+SHORTCUT_PAPER: Settings = {"preset": "shortcut_paper", "lr": 2e-3, "guidance": GUIDANCE}
+FLASH_PAPER: Settings = {"preset": "flash_sd15", "lr": 2e-3, "guidance": [1.5, 2.5], "rank": 32, "lora_layers": "all"}
 NO_REALISM = {"adversarial": 0, "dmd": 0}
 LCM = {"method": "flash", "optimizer": "adamw", "lr": 2e-3, "lr_decay": False, "weight_decay": 0.01, **NO_REALISM}
 UNCLIPPED = {"saturation": 0}
@@ -55,7 +55,7 @@ def _train_and_score(settings: Settings, options: Options) -> Result:
     for key in ("adversarial_gradient_ratio", "dmd_gradient_ratio"):
         if values := [losses[key] for losses in history[-len(history) // 4 :] if key in losses]:
             result[key] = fmean(values)
-    count, scale = 200 if options.quick else 1000, 1.0 if bench.config.from_scratch else GUIDANCE
+    count, scale = 200 if options.quick else 500, 1.0 if bench.config.from_scratch else GUIDANCE
     result |= {str(steps): _score(bench, steps, count, scale) for steps in STEP_COUNTS}
     print(settings, result, flush=True)
     path.parent.mkdir(exist_ok=True)
@@ -78,16 +78,16 @@ def _compare(arms: dict[str, Settings], options: Options, extra_columns: dict[st
 
 def recipes(options: Options) -> str:
     shortcut, flash = {"method": "shortcut"}, {"method": "flash"}
-    arms = {
+    arms: dict[str, Settings] = {
         "Shortcut, paper preset": SHORTCUT_PAPER | {"steps": 400},
-        "Shortcut, default, a quarter of the time": shortcut | {"steps": 70},
-        "The same with `saturation: 0`": shortcut | UNCLIPPED | {"steps": 70},
-        "Flash, paper preset": FLASH_PAPER | {"steps": 60},
-        "Flash, default, a quarter of the time": flash | {"steps": 40},
-        "The same with `saturation: 0` ": flash | UNCLIPPED | {"steps": 40},
+        "Shortcut, default, a quarter of the time": shortcut | {"steps": 56},
+        "The same with `saturation: 0`": shortcut | UNCLIPPED | {"steps": 56},
+        "Flash, paper preset": FLASH_PAPER | {"steps": 64},
+        "Flash, default, a quarter of the time": flash | {"steps": 48},
+        "The same with `saturation: 0` ": flash | UNCLIPPED | {"steps": 48},
         "LCM-LoRA": LCM | {"lcm": True, "steps": 300},
-        "Shortcut, default, LCM's time": shortcut | {"steps": 300},
-        "The same with `saturation: 0`  ": shortcut | UNCLIPPED | {"steps": 300},
+        "Shortcut, default, LCM's time": shortcut | {"steps": 192},
+        "The same with `saturation: 0`  ": shortcut | UNCLIPPED | {"steps": 192},
     }
     return _compare(arms, options)
 
@@ -104,33 +104,38 @@ def ablation(options: Options) -> str:
             "balance": False,
             "critic": "student",
             "huber": 0,
+            "dmd_power": 1,
+            "discriminator_positions": [0.01, 0.25, 0.5, 0.75],
         },
     }
     columns = {"adversarial_gradient_ratio": "GAN gradient", "dmd_gradient_ratio": "DMD gradient"}
-    return _compare({label: {"method": "flash", "steps": 150} | arm for label, arm in arms.items()}, options, columns)
+    return _compare({label: {"method": "flash", "steps": 240} | arm for label, arm in arms.items()}, options, columns)
 
 
 def scratch(options: Options) -> str:
     usual = {"from_scratch": True, "steps": 500}
-    arms = {"Flow matching": usual | {"method": "flow"}, "Shortcut": usual | {"method": "shortcut", "ema": 0.999}}
+    arms: dict[str, Settings] = {
+        "Flow matching": usual | {"method": "flow"},
+        "Shortcut": usual | {"method": "shortcut", "ema": 0.999},
+    }
     return _compare(arms, options)
 
 
 def unet(options: Options) -> str:
     teacher = OUTPUT / "unet" / MODEL_NAME
     if not (options.resume and teacher.exists()):
-        steps = 100 if options.quick else 1200
+        steps = 100 if options.quick else 1000
         bench, trainer = set_up({"method": "flow", "model": "demo-unet", "from_scratch": True, "steps": steps})
         for _ in range(steps):
             trainer.update()
         teacher.parent.mkdir(exist_ok=True)
         bench.export(teacher.parent)
-    arms = {
+    arms: dict[str, Settings] = {
         "Shortcut, paper preset": SHORTCUT_PAPER | {"steps": 200},
-        "Shortcut, default, `saturation: 0`": {"method": "shortcut", "steps": 150} | UNCLIPPED,
-        "Shortcut, default": {"method": "shortcut", "steps": 150},
+        "Shortcut, default, `saturation: 0`": {"method": "shortcut", "steps": 96} | UNCLIPPED,
+        "Shortcut, default": {"method": "shortcut", "steps": 96},
         "Flash, paper preset": FLASH_PAPER | {"steps": 40},
-        "Flash, default": {"method": "flash", "steps": 80},
+        "Flash, default": {"method": "flash", "steps": 96},
     }
     return _compare({label: arm | {"model": str(teacher)} for label, arm in arms.items()}, options)
 

@@ -16,7 +16,6 @@ from typing import Any
 import comfy.model_management
 import folder_paths
 import latent_preview
-import nodes as stock
 import psutil
 import torch
 from fewstep.host import demo
@@ -28,6 +27,8 @@ from fewstep.training.config_file import build_config
 from fewstep.training.trainer import Trainer
 from pack import ROOT
 from PIL import Image
+
+import nodes as stock
 
 from .common import GUIDANCE, OUTPUT, Options, set_up, table
 from .full_size import RandomFiles
@@ -77,8 +78,13 @@ def _release() -> None:
     comfy.model_management.soft_empty_cache()
 
 
-def _against_stock(label: str, base: Any, adapters: dict[str, Path], positive: Any, latent: Any, rounds: int) -> list[Any]:
-    entrants = {"stock": _ksampler(base, positive, latent, 4, 1.0), "teacher": _ksampler(base, positive, latent, 32, GUIDANCE)}
+def _against_stock(
+    label: str, base: Any, adapters: dict[str, Path], positive: Any, latent: Any, rounds: int
+) -> list[Any]:
+    entrants = {
+        "stock": _ksampler(base, positive, latent, 4, 1.0),
+        "teacher": _ksampler(base, positive, latent, 32, GUIDANCE),
+    }
     entrants |= {
         method: _node(apply_adapter(base, path, 1.0, method), positive, latent)  # type: ignore[arg-type]
         for method, path in adapters.items()
@@ -115,7 +121,13 @@ def _against_diffusers(options: Options) -> list[Any]:
 
     ours = _node(model, positive, {"samples": torch.zeros(1, 4, side, side)})
     mine, other = _race({"ours": ours, "theirs": theirs}, 3).values()
-    return [f"SD1.5 at {8 * side} px, flash", f"{mine:.3f}", "diffusers, LCMScheduler", f"{other:.3f}", f"{mine / other:.3f}"]
+    return [
+        f"SD1.5 at {8 * side} px, flash",
+        f"{mine:.3f}",
+        "diffusers, LCMScheduler",
+        f"{other:.3f}",
+        f"{mine / other:.3f}",
+    ]
 
 
 def sampling(options: Options) -> str:
@@ -141,7 +153,9 @@ def _timing_model_and_optimiser(bench: Workbench, trainer: Trainer) -> Iterator[
     spent: list[float] = []
     head = getattr(getattr(trainer.objective, "realism", None), "head", None)
     timed = [(bench.model, "apply_model"), (torch.autograd, "backward"), (torch.autograd, "grad")]
-    timed += [(optimizer, "step") for optimizer in trainer.optimizers.values()] + [(head, "forward")] * (head is not None)
+    timed += [(optimizer, "step") for optimizer in trainer.optimizers.values()] + [(head, "forward")] * (
+        head is not None
+    )
     originals = [getattr(owner, name) for owner, name in timed]
 
     def with_clock(function: Callable[..., Any]) -> Callable[..., Any]:
@@ -174,7 +188,12 @@ def _training_row(label: str, bench: Workbench, trainer: Trainer, updates: int) 
         total = _now() - started
     base = size(weight for name, weight in bench.model.named_parameters() if "lora_" not in name)
     learnt = size(weight for network in trainer.networks.values() for weight in network.values())
-    moments = [value for optimizer in trainer.optimizers.values() for state in optimizer.state.values() for value in state.values()]
+    moments = [
+        value
+        for optimizer in trainer.optimizers.values()
+        for state in optimizer.state.values()
+        for value in state.values()
+    ]
     state = size([*trainer.gradients.values(), *moments])
     peak = f"{torch.cuda.max_memory_reserved() / 1e9:.1f}" if bench.device.type == "cuda" else "no GPU"
     shares = [f"{(base + learnt) / base:.2f}", f"{(base + learnt + state) / base:.2f}"]
@@ -193,7 +212,9 @@ def training(options: Options) -> str:
                 torch.cuda.reset_peak_memory_stats()
             settings = {"method": "flash"} | ({} if options.on_gpu else small)
             label = f"{name}, flash" + ("" if options.on_gpu else ", 64 px")
-            rows.append(_training_row(label, *_full_size_run(name, Path(scratch), **settings), 16 if options.on_gpu else 2))
+            rows.append(
+                _training_row(label, *_full_size_run(name, Path(scratch), **settings), 16 if options.on_gpu else 2)
+            )
         _release()
     header = ["Run", "Seconds an update", "Outside networks and optimiser", "Base, GB", "All weights ÷ base"]
     return table([*header, "With gradients and optimiser ÷ base", "Peak GPU memory, GB"], rows)
@@ -220,14 +241,25 @@ def data(options: Options) -> str:
             _write_shards(shards, count)
             config.write_text("{method: flow, model: demo, steps: 5, report_samples: 0, device: cpu}")
             comfyui = Path(folder_paths.__file__).parent
-            command = [ROOT / "train.py", config, "--comfyui", comfyui, "--data", shards, "--output", Path(folder, "run")]
+            command = [
+                ROOT / "train.py",
+                config,
+                "--comfyui",
+                comfyui,
+                "--data",
+                shards,
+                "--output",
+                Path(folder, "run"),
+            ]
             process, peak = psutil.Popen([sys.executable, *map(str, command)], stderr=subprocess.DEVNULL), 0
             while process.poll() is None:
                 peak = max(peak, process.memory_info().rss)
                 time.sleep(0.05)
             if process.returncode:
                 raise RuntimeError(f"The trainer failed on {count} items.")
-            rows.append([f"{count:,}", f"{peak / 1e6:.0f}", f"{Path(folder, 'run/cache.sqlite').stat().st_size / 1e6:.0f}"])
+            rows.append(
+                [f"{count:,}", f"{peak / 1e6:.0f}", f"{Path(folder, 'run/cache.sqlite').stat().st_size / 1e6:.0f}"]
+            )
     return table(["Items", "Peak memory of the trainer, MB", "Cache on disk, MB"], rows)
 
 

@@ -63,8 +63,12 @@ class Dataset:
             raise FewStepError(
                 f"data: found no images or prompts in {data}. For prompts alone, name the .txt file itself."
             )
-        if not self.has_images and (self.config.method == "flow" or self.config.from_scratch or self.config.task != "text"):
-            raise FewStepError("data: method flow, from_scratch and every task but text need images, not prompts alone.")
+        if not self.has_images and (
+            self.config.method == "flow" or self.config.from_scratch or self.config.task != "text"
+        ):
+            raise FewStepError(
+                "data: method flow, from_scratch and every task but text need images, not prompts alone."
+            )
         if self.config.task != "upscale" and not self._one("SELECT count(*) FROM samples WHERE caption != ''"):
             raise FewStepError(f"data: no image in {data} has a caption. Put a .txt file of the same name beside each.")
 
@@ -101,7 +105,9 @@ class Dataset:
                 blobs = {kind: Blob(*blob) for kind, blob in json.loads(pictures).items()}
                 return encoder.encode_pictures(task_pictures(blobs, (width, height), self.config.task, content))
 
-            for row in self._progress("Encoding images", f"SELECT width, height, content, pictures FROM samples {where}"):
+            for row in self._progress(
+                "Encoding images", f"SELECT width, height, content, pictures FROM samples {where}"
+            ):
                 self._fill(self._picture_key(*row[:3]), encode_row, *row)
         self.db.commit()
 
@@ -122,7 +128,9 @@ class Dataset:
             pictures = {kind: sample.pictures[kind] for kind in ("image", *companions) if kind in sample.pictures}
             if config.task in TASKS_THAT_NEED_FILES:
                 self.findings.problems += [
-                    f"{name}: task {config.task} needs a .{kind}.png beside it" for kind in companions if kind not in pictures
+                    f"{name}: task {config.task} needs a .{kind}.png beside it"
+                    for kind in companions
+                    if kind not in pictures
                 ]
             seen = {kind: self._inspect(blob) for kind, blob in pictures.items()}
             size = bucket_for(seen["image"][1:], config.resolution, config.aspect_buckets)
@@ -136,7 +144,9 @@ class Dataset:
         """A digest of a picture's pixels, and its size. An unchanged file is decoded only once."""
         try:
             status = os.stat(blob.path)
-            stamp = _digest(os.path.abspath(blob.path), blob.offset, status.st_size, status.st_mtime_ns, status.st_ctime_ns)
+            stamp = _digest(
+                os.path.abspath(blob.path), blob.offset, status.st_size, status.st_mtime_ns, status.st_ctime_ns
+            )
             if known := self.db.execute("SELECT content, width, height FROM seen WHERE stamp = ?", (stamp,)).fetchone():
                 return known
             picture = open_picture(blob)
@@ -151,7 +161,9 @@ class Dataset:
         return self.db.execute(query, values).fetchone()[0]
 
     def _progress(self, label: str, query: str, *values: object) -> Iterable[tuple]:
-        bar = tqdm(self.db.execute(query, values), label, self._one(f"SELECT count(*) FROM ({query})", *values), delay=1)
+        bar = tqdm(
+            self.db.execute(query, values), label, self._one(f"SELECT count(*) FROM ({query})", *values), delay=1
+        )
         for count, row in enumerate(bar, 1):
             yield row
             if count % 256 == 0:

@@ -1,7 +1,5 @@
 """Finds the samples in a folder, a metadata table, tar shards or a file of prompts."""
 
-import csv
-import io
 import json
 import os
 import re
@@ -11,17 +9,16 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from itertools import groupby
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from ...errors import FewStepError
+from .tables import CAPTION_COLUMNS, FILE_COLUMNS, column, lower_keys, table_rows
 from .text import decode, tidy
 
 IMAGE_SUFFIXES = {"png", "jpg", "jpeg", "jfif", "webp", "bmp", "tif", "tiff", "gif", "avif"}
-CAPTION_SUFFIXES = ("txt", "caption")
+CAPTION_SUFFIXES = ("txt", "caption", "json")
 COMPANIONS = ("mask", "lowres", "control", "face")
 TABLE_NAMES = ("metadata.jsonl", "metadata.csv")
-FILE_COLUMNS = ("file_name", "filename", "file", "image", "image_path", "path")
-CAPTION_COLUMNS = ("text", "caption", "prompt")
 SYSTEM_NAMES = {"thumbs.db", "ehthumbs.db", "desktop.ini", "__macosx", "@eadir", "$recycle.bin", "__pycache__"}
 KOHYA_FOLDER = re.compile(r"([1-9]\d{0,2})_(.+)")
 MAX_CAPTION_BYTES = 64 * 1024
@@ -86,7 +83,9 @@ class Scanner:
         elif suffix in (".jsonl", ".csv"):
             yield from self._table(data)
         else:
-            raise FewStepError(f"data: {data.name} must be a folder, a .tar shard, a .jsonl or .csv table, or a .txt file.")
+            raise FewStepError(
+                f"data: {data.name} must be a folder, a .tar shard, a .jsonl or .csv table, or a .txt file."
+            )
 
     def _folder(self, folder: Path, parents: set[Path]) -> Iterator[Sample]:
         if folder.resolve() in parents:
@@ -95,7 +94,11 @@ class Scanner:
         if tables := [name for name in names if name.lower() in TABLE_NAMES]:
             if len(tables) > 1:
                 raise FewStepError(f"data: {folder} has both {' and '.join(tables)}. Keep one, or name it as data.")
-            yield from self._table(Path(self._confine(folder / tables[0])))
+            unlisted = {name for name in names if _split_name(name)[2] in IMAGE_SUFFIXES}
+            for sample in self._table(Path(self._confine(folder / tables[0]))):
+                unlisted -= {os.path.basename(blob.path) for blob in sample.pictures.values()}
+                yield sample
+            self.findings.skipped += [os.path.join(folder, name) for name in sorted(unlisted)]
             return
         files = []
         for name in names:
@@ -131,37 +134,45 @@ class Scanner:
 
     def _group(self, blobs: list[Blob], fallback_caption: str, repeats: int) -> Iterator[Sample]:
         """The samples among files that share a stem: images, their companions and their caption."""
-        images, companions, captions = [], {}, {}
+        images, companions, captions = [], {}, []
         for blob in blobs:
             _, kind, suffix = _split_name(blob.name)
             if suffix in IMAGE_SUFFIXES and kind:
                 companions[kind] = blob
             elif suffix in IMAGE_SUFFIXES:
                 images.append(blob)
-            elif suffix in (*CAPTION_SUFFIXES, "json"):
-                captions[suffix] = blob
+            elif suffix in CAPTION_SUFFIXES:
+                captions.append(blob)
             else:
                 self.findings.skipped.append(blob.name)
         if not images:
-            self.findings.skipped += [blob.name for blob in (*companions.values(), *captions.values())]
+            self.findings.skipped += [blob.name for blob in (*companions.values(), *captions)]
         for image in images:
-            yield Sample(self._caption(captions) or fallback_caption, {"image": image, **companions}, repeats)
+            yield Sample(self._caption(image, captions) or fallback_caption, {"image": image, **companions}, repeats)
 
-    def _caption(self, captions: dict[str, Blob]) -> str:
-        for suffix in (*CAPTION_SUFFIXES, "json"):
-            if blob := captions.get(suffix):
-                try:
-                    text = decode(blob.read(MAX_CAPTION_BYTES))
-                    return tidy(_column(_lower_keys(json.loads(text)), CAPTION_COLUMNS) if suffix == "json" else text)
-                except (OSError, ValueError, RecursionError) as error:
-                    self.findings.problems.append(f"{blob.name}: {error}")
-        return ""
+    def _caption(self, image: Blob, captions: list[Blob]) -> str:
+        def remoteness(blob: Blob) -> tuple[int, bool, bool]:
+            """`a.jpg` and `A.png` may each have their own."""
+            stem = os.path.splitext(blob.name)[0]
+            suffix = CAPTION_SUFFIXES.index(_split_name(blob.name)[2])
+            return suffix, stem != image.name, stem != os.path.splitext(image.name)[0]
+
+        if not captions:
+            return ""
+        blob = min(captions, key=remoteness)
+        try:
+            text = decode(blob.read(MAX_CAPTION_BYTES))
+            is_json = blob.name.lower().endswith(".json")
+            return tidy(column(lower_keys(json.loads(text)), CAPTION_COLUMNS) if is_json else text)
+        except (OSError, ValueError, RecursionError) as error:
+            self.findings.problems.append(f"{blob.name}: {error}")
+            return ""
 
     def _table(self, path: Path) -> Iterator[Sample]:
         listings: dict[Path, dict[str, str]] = {}
-        for line, row in _table_rows(path, self.findings):
-            names = {kind: _column(row, (kind, f"{kind}_file_name")) for kind in COMPANIONS}
-            names["image"] = _column(row, FILE_COLUMNS)
+        for line, row in table_rows(path, self.findings.problems):
+            names = {kind: column(row, (kind, f"{kind}_file_name")) for kind in COMPANIONS}
+            names["image"] = column(row, FILE_COLUMNS)
             try:
                 if not names["image"]:
                     raise FewStepError(f"no file is named (columns: {', '.join(FILE_COLUMNS)})")
@@ -169,7 +180,7 @@ class Scanner:
             except (OSError, ValueError) as error:
                 self.findings.problems.append(f"{path}, line {line}: {error}")
                 continue
-            yield Sample(tidy(_column(row, CAPTION_COLUMNS)), pictures)
+            yield Sample(tidy(column(row, CAPTION_COLUMNS)), pictures)
 
     def _locate(self, folder: Path, name: str, listings: dict[Path, dict[str, str]]) -> Blob:
         """Finds a file as Windows would: with either slash and in any letter case."""
@@ -205,49 +216,3 @@ def _by_stem(names: list[str]) -> Iterator[list[str]]:
 
     names.sort(key=stem)
     return (list(group) for _, group in groupby(names, stem))
-
-
-def _lower_keys(row: Any) -> dict[str, Any]:
-    if not isinstance(row, dict):
-        raise FewStepError("expected a JSON object")
-    return {"_".join(str(key).lower().split()): value for key, value in row.items()}
-
-
-def _column(row: dict[str, Any], names: tuple[str, ...]) -> str:
-    return next((str(row[name]).strip() for name in names if row.get(name) not in (None, "")), "")
-
-
-def _table_rows(path: Path, findings: Findings) -> Iterator[tuple[int, dict[str, Any]]]:
-    lines = io.StringIO(decode(path.read_bytes()), newline=None)
-    if path.suffix.lower() == ".jsonl":
-        for number, line in enumerate(lines, 1):
-            try:
-                if line.strip():
-                    yield number, _lower_keys(json.loads(line))
-            except (ValueError, RecursionError) as error:
-                findings.problems.append(f"{path}, line {number}: {error}")
-        return
-    # The header is the first line that names a file column, and the separator is the one that reveals it.
-    for header_line, line in enumerate(lines, 1):
-        for separator in ",;\t|":
-            cells = next(csv.reader([line[:4096]], delimiter=separator, skipinitialspace=True), [])
-            header = ["_".join(cell.lower().split()) for cell in cells]
-            if len(header) > 1 and set(header) & set(FILE_COLUMNS):
-                yield from _csv_rows(path, lines, header, separator, header_line, findings)
-                return
-    findings.problems.append(f"{path}: no header with a file column ({', '.join(FILE_COLUMNS)}) and a caption column")
-
-
-def _csv_rows(
-    path: Path, lines: Iterator[str], header: list[str], separator: str, header_line: int, findings: Findings
-) -> Iterator[tuple[int, dict[str, Any]]]:
-    reader = csv.reader(lines, delimiter=separator, skipinitialspace=True, strict=True)
-    try:
-        for cells in reader:
-            number = header_line + reader.line_num
-            if any(cell.strip() for cell in cells[len(header) :]):
-                findings.problems.append(f"{path}, line {number}: more cells than columns. Put the caption in quotes")
-            elif any(cell.strip() for cell in cells):
-                yield number, dict(zip(header, cells, strict=False))
-    except csv.Error as error:
-        findings.problems.append(f"{path}, line {header_line + reader.line_num}: {error}. Check its quotes")

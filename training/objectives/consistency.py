@@ -3,12 +3,12 @@
 from collections.abc import Sequence
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.nn.functional import mse_loss
 
 from ...samplers.noise import Stream
 from ...samplers.schedule import FINEST_STEPS, add_noise, embedded_jump, per_row, pure_noise
-from ..contract import Learner, Condition, Denoiser, Losses, drop_captions, pick, rows_where
+from ..contract import Condition, Denoiser, Learner, Losses, Role, drop_captions, pick, rows_where
 from ..optimizers import Average
 from ..teacher import Examples, guided_velocity
 from .flow import LOWEST_POSITION
@@ -64,7 +64,7 @@ class SelfConsistency:
         target = noise - data
         with self.average.applied():
             if len(rows := rows_where((jump == 0) & ~(plain & config.from_scratch))):
-                role = "student" if config.from_scratch else "teacher"
+                role: Role = "student" if config.from_scratch else "teacher"
                 target[rows] = guided_velocity(net, x[rows], level[rows], pick(conditions, rows), guidance[rows], role)
             if len(rows := rows_where(jump > 0)):
                 target[rows] = two_jumps(net, x[rows], start[rows], width[rows], pick(conditions, rows), guidance[rows])

@@ -1,12 +1,10 @@
 """How far a student's prediction is from the teacher's."""
 
-import os
-
 import torch
 from torch import Tensor
 
 SATURATED_SHARE = 0.99
-X = lambda k, d=0.0: float(os.environ.get(k, d))
+MARGIN = 0.15
 
 
 def sample_error(sample: Tensor, target: Tensor, level: Tensor, saturation: float) -> Tensor:
@@ -18,7 +16,7 @@ def sample_error(sample: Tensor, target: Tensor, level: Tensor, saturation: floa
     if not saturation:
         return sample - target
     side = target.sign()
-    shortfall = saturation * (1 + X("MARGIN", 0.15) * level.sqrt()) - side * sample
+    shortfall = saturation * (1 + MARGIN * level.sqrt()) - side * sample
     return torch.where(target.abs() >= SATURATED_SHARE * saturation, -side * shortfall.clamp(min=0), sample - target)
 
 

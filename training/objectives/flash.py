@@ -3,12 +3,12 @@
 from collections.abc import Sequence
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from ...samplers.noise import Stream
 from ...samplers.schedule import add_noise, even_positions, per_row, pure_noise
 from ..config import phase_of
-from ..contract import Learner, Condition, Losses
+from ..contract import Condition, Learner, Losses
 from ..teacher import Examples, solve_euler
 from .distance import loss_gradient, sample_error
 from .realism import Realism

@@ -1,6 +1,5 @@
 """Plain flow matching."""
 
-from torch import nn
 from torch.nn.functional import mse_loss
 
 from ...samplers.schedule import add_noise

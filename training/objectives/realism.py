@@ -1,6 +1,5 @@
 """The adversarial and distribution-matching terms, as gradients on the student's finished samples."""
 
-import os
 from collections.abc import Sequence
 
 import torch
@@ -10,11 +9,11 @@ from torch.nn.functional import mse_loss
 from ...samplers.noise import Stream
 from ...samplers.schedule import add_noise, per_row
 from ..config import phase_of
-from ..contract import Learner, Condition, Losses
+from ..contract import Condition, Learner, Losses
 from ..teacher import Examples, guided_velocity
 
 HEAD_WIDTH = 128
-DMD_POSITIONS = (0.02, 0.98)
+DMD_MARGIN = 0.01
 
 
 class Discriminator(nn.Module):
@@ -23,18 +22,15 @@ class Discriminator(nn.Module):
     def __init__(self, channels: int) -> None:
         super().__init__()
         self.layers = nn.Sequential(
-            # A DiT's hidden states have channels in the thousands, which would swamp the first convolution.
+            # A DiT's hidden states hold values in the thousands, which would swamp the first convolution.
             nn.GroupNorm(1, channels),
-            nn.Conv2d(channels, HEAD_WIDTH, kernel_size=4, stride=2, padding=2),
-            nn.GroupNorm(4, HEAD_WIDTH),
+            nn.Conv2d(channels, HEAD_WIDTH, kernel_size=1),
             nn.SiLU(),
             nn.Conv2d(HEAD_WIDTH, HEAD_WIDTH, kernel_size=4, stride=2, padding=2),
             nn.GroupNorm(4, HEAD_WIDTH),
             nn.SiLU(),
             nn.Conv2d(HEAD_WIDTH, 1, kernel_size=1),
         )
-        if os.environ.get("HEAD") == "1":
-            self.layers = nn.Sequential(nn.Conv2d(channels, HEAD_WIDTH, 1), nn.SiLU(), nn.Conv2d(HEAD_WIDTH, HEAD_WIDTH, 4, 2, 2), nn.GroupNorm(4, HEAD_WIDTH), nn.SiLU(), nn.Conv2d(HEAD_WIDTH, 1, 1))
 
     def forward(self, features: Tensor) -> Tensor:
         # Torch's GroupNorm can crash in backward on the channels-last layout that tokens arrive in.
@@ -65,7 +61,8 @@ class Realism:
     ) -> tuple[Tensor, Losses]:
         """The weighted gradient of both terms on `sample`. The helpers' own gradients accumulate on the way."""
         phase, stream = phase_of(progress), self.examples.stream("realism", draw)
-        total, losses = torch.zeros_like(sample), {}
+        total = torch.zeros_like(sample)
+        losses: Losses = {}
         # What the VAE would clip is judged as clipped, and left where it is.
         bound = self.config.saturation or torch.inf
         sample, visible = sample.clamp(-bound, bound), sample.abs() < bound
@@ -115,7 +112,8 @@ class Realism:
     def _distribution_matching(
         self, sample: Tensor, conditions: Sequence[Condition], guidance: Tensor, stream: Stream
     ) -> tuple[Tensor, Losses]:
-        level = self.net.schedule.level(stream.uniform(len(sample), *DMD_POSITIONS) ** float(os.environ.get("DP", 1)))
+        share = stream.uniform(len(sample)) ** self.config.dmd_power
+        level = self.net.schedule.level(DMD_MARGIN + (1 - 2 * DMD_MARGIN) * share)
         noise = stream.normal_like(sample)
         x, s = add_noise(sample, noise, level), per_row(level, sample)
         real = x - s * guided_velocity(self.net, x, level, conditions, guidance)

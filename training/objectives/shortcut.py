@@ -1,7 +1,7 @@
 """The default Shortcut objective: any two points of a teacher rollout give the exact target of a jump."""
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from ...samplers.noise import Stream
 from ...samplers.schedule import FINEST_STEPS, embedded_jump, per_row
@@ -21,7 +21,7 @@ def draw_jumps(stream: Stream, count: int) -> tuple[Tensor, Tensor]:
     steps = torch.tensor([*STEP_COUNT_SHARES, 1])[kind]
     remaining = (stream.uniform(count) * steps).floor()
     free_width = FINEST_STEPS ** -(stream.uniform(count) ** 1.5)
-    free_stop = stream.uniform(count, -0.25) .clamp(min=0) * (1 - free_width)
+    free_stop = stream.uniform(count, -0.25).clamp(min=0) * (1 - free_width)
     stop = torch.where(free, free_stop, remaining / steps)
     return torch.where(free, free_stop + free_width, (remaining + 1) / steps), stop
 
