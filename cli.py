@@ -1,6 +1,7 @@
 """The command line: fewstep train, sample and eval."""
 
 import argparse
+import io
 import logging
 import sys
 from collections.abc import Sequence
@@ -95,6 +96,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     arguments, extra = parser.parse_known_args(argv)
     if extra and arguments.command != "train":
         parser.error(f"unrecognized arguments: {' '.join(extra)}")
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # File names may hold what the console cannot show.
     log = logging.getLogger("fewstep")
     log.setLevel(logging.INFO)
     log.handlers, log.propagate = [logging.StreamHandler(sys.stdout)], False
