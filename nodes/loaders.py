@@ -1,5 +1,6 @@
 """The nodes that load the demo model and the adapters."""
 
+import logging
 from typing import Any, Literal
 
 from comfy_api.latest import io
@@ -76,6 +77,7 @@ class AdapterLoader(io.ComfyNode):
         text = f"{loaded.modules} of {loaded.modules} modules matched"
         if loaded.info and cls.method == "shortcut":
             text += "\nguidance {:g} to {:g}".format(*loaded.info.guidance)
+        logging.info("FewStep: %s: %s", adapter, text)
         show_text(cls, text)
         return io.NodeOutput(patched)
 

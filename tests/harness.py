@@ -16,8 +16,8 @@ COMFYUI = Path(folder_paths.__file__).parent
 
 
 class Server(ComfyServer):
-    def __init__(self, base, environment=None):
-        command = server_command(sys.executable, COMFYUI, base, torch.cuda.is_available(), "Few Step-1.0 (copy)")
+    def __init__(self, base, environment=None, pack_name="comfyui-few.step"):
+        command = server_command(sys.executable, COMFYUI, base, torch.cuda.is_available(), pack_name)
         (base / "custom_nodes/tiny_loaders.py").symlink_to(ROOT / "tests/tiny_loaders.py")
         super().__init__([*command, "--preview-method", "latent2rgb"], base, environment)
 

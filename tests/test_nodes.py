@@ -95,12 +95,13 @@ def test_the_stock_ksampler_reads_the_jump_from_its_sigmas(server):
 
 
 def test_cfg_at_the_finest_step_size_is_the_teachers_cfg(server):
-    ours, theirs, other = (
-        server.images(make(steps=128, cfg=3.0, negative=text(negative), latent_image=empty(4)), VAE)
-        for make, negative in ((sampler, ""), (ksampler, ""), (sampler, "sandal"))
-    )
-    assert distance(ours, theirs) < 6
-    assert distance(ours, other) > 1
+    def sample(make, cfg, negative=""):
+        return server.images(make(steps=128, cfg=cfg, negative=text(negative), latent_image=empty(4)), VAE)
+
+    ours, theirs = sample(sampler, 3.0), sample(ksampler, 3.0)
+    assert distance(ours, theirs) < distance(ours, sample(ksampler, 1.0))
+    assert distance(ours, theirs) < distance(ours, sample(ksampler, 6.0))
+    assert distance(ours, sample(sampler, 3.0, "sandal")) > 1
 
 
 @each_sampler
@@ -221,7 +222,9 @@ def test_the_samplers_work_without_the_training_packages(tmp_path):
     hide = "import sys\nsys.modules.update(dict.fromkeys(['peft', 'accelerate', 'bs4', 'tensorboard']))\n"
     (tmp_path / "sitecustomize.py").write_text(hide)
 
-    with Server(tmp_path, {"PYTHONPATH": os.pathsep.join([str(tmp_path), os.environ.get("PYTHONPATH", "")])}) as bare:
+    with Server(
+        tmp_path, {"PYTHONPATH": os.pathsep.join([str(tmp_path), os.environ.get("PYTHONPATH", "")])}, "Few Step (1)"
+    ) as bare:
         assert all(bare.images(sampler(kind), VAE).std() > 10 for kind in SAMPLERS)
 
 

@@ -122,9 +122,9 @@ def test_it_opens_as_saved_and_runs_to_an_image(name, page, server, make_trainer
 
 
 def test_the_template_browser_lists_them_and_the_help_pages_are_served(server):
-    assert sorted(server.request("/workflow_templates")["Few Step-1.0 (copy)"]) == sorted(WORKFLOWS)
+    assert sorted(server.request("/workflow_templates")["comfyui-few.step"]) == sorted(WORKFLOWS)
     module = server.request("/object_info/FewStepTrain")["FewStepTrain"]["python_module"].removeprefix("custom_nodes.")
-    address = f"{server.url}/extensions/{module.replace(' ', '%20')}/docs/FewStepTrain.md"
+    address = f"{server.url}/extensions/{module}/docs/FewStepTrain.md"
     assert server.opener.open(address).read().startswith(b"# FewStep Train")
 
 
