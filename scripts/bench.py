@@ -1,7 +1,6 @@
 """The benchmark. A full run on the CPU rewrites the tables and the plot of docs/benchmark.md."""
 
 import argparse
-import re
 from pathlib import Path
 
 import pack
@@ -41,8 +40,9 @@ def main() -> None:
         (OUTPUT / f"{name}.md").write_text(table + "\n", encoding="utf-8")
         if options.publishes:
             page = pack.ROOT / "docs/benchmark.md"
-            before, _, after = re.split(f"(?s)(?<=<!-- {name} -->\n)(.*?)(?=<!-- end -->)", page.read_text("utf-8"))
-            page.write_text(f"{before}{table}\n{after}", encoding="utf-8")
+            before, marker, rest = page.read_text("utf-8").partition(f"<!-- {name} -->\n")
+            after = rest[rest.index("<!-- end -->") :]
+            page.write_text(f"{before}{marker}{table}\n{after}", encoding="utf-8")
 
 
 if __name__ == "__main__":

@@ -125,7 +125,7 @@ class Config(BaseModel):
         """Fills the keys that the user left out with what suits the family and the method."""
         defaults = dict(family_defaults)
         if self.from_scratch:
-            defaults["targets"] = "paper"
+            defaults |= {"targets": "paper", "consistency_share": 0.6}
         chosen = self.model_dump(exclude_unset=True)
         if not parse_config(defaults | chosen).judges_realism:
             defaults |= {"adversarial": 0, "dmd": 0}

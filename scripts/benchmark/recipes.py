@@ -22,11 +22,12 @@ Settings = dict[str, Any]
 Result = dict[str, float]
 STEP_COUNTS = (1, 2, 4)
 
-# The presets' learning rates are for large models, and would hardly move the demo in a minute.
+# The presets' own learning rates are for runs of tens of thousands of updates.
 SHORTCUT_PAPER: Settings = {"preset": "shortcut_paper", "lr": 2e-3, "guidance": GUIDANCE}
 FLASH_PAPER: Settings = {"preset": "flash_sd15", "lr": 2e-3, "guidance": [1.5, 2.5], "rank": 32, "lora_layers": "all"}
 NO_REALISM = {"adversarial": 0, "dmd": 0}
-LCM = {"method": "flash", "optimizer": "adamw", "lr": 2e-3, "lr_decay": False, "weight_decay": 0.01, **NO_REALISM}
+# LCM keeps the example's own rate: at the presets' it diverges.
+LCM = {"method": "flash", "optimizer": "adamw", "lr": 1e-4, "lr_decay": False, "weight_decay": 0.01, **NO_REALISM}
 UNCLIPPED = {"saturation": 0}
 
 
@@ -109,14 +110,14 @@ def ablation(options: Options) -> str:
         },
     }
     columns = {"adversarial_gradient_ratio": "GAN gradient", "dmd_gradient_ratio": "DMD gradient"}
-    return _compare({label: {"method": "flash", "steps": 240} | arm for label, arm in arms.items()}, options, columns)
+    return _compare({label: {"method": "flash", "steps": 160} | arm for label, arm in arms.items()}, options, columns)
 
 
 def scratch(options: Options) -> str:
-    usual = {"from_scratch": True, "steps": 500}
+    usual = {"from_scratch": True, "steps": 1200}
     arms: dict[str, Settings] = {
         "Flow matching": usual | {"method": "flow"},
-        "Shortcut": usual | {"method": "shortcut", "ema": 0.999},
+        "Shortcut": usual | {"method": "shortcut", "consistency_share": 0.6},
     }
     return _compare(arms, options)
 
@@ -124,18 +125,16 @@ def scratch(options: Options) -> str:
 def unet(options: Options) -> str:
     teacher = OUTPUT / "unet" / MODEL_NAME
     if not (options.resume and teacher.exists()):
-        steps = 100 if options.quick else 1000
+        steps = 100 if options.quick else 600
         bench, trainer = set_up({"method": "flow", "model": "demo-unet", "from_scratch": True, "steps": steps})
         for _ in range(steps):
             trainer.update()
         teacher.parent.mkdir(exist_ok=True)
         bench.export(teacher.parent)
     arms: dict[str, Settings] = {
-        "Shortcut, paper preset": SHORTCUT_PAPER | {"steps": 200},
-        "Shortcut, default, `saturation: 0`": {"method": "shortcut", "steps": 96} | UNCLIPPED,
-        "Shortcut, default": {"method": "shortcut", "steps": 96},
-        "Flash, paper preset": FLASH_PAPER | {"steps": 40},
-        "Flash, default": {"method": "flash", "steps": 96},
+        "Shortcut, paper preset": SHORTCUT_PAPER | {"steps": 120},
+        "Shortcut, default": {"method": "shortcut", "steps": 80},
+        "The same with `saturation: 0`": {"method": "shortcut", "steps": 80} | UNCLIPPED,
     }
     return _compare({label: arm | {"model": str(teacher)} for label, arm in arms.items()}, options)
 

@@ -177,7 +177,10 @@ def _timing_model_and_optimiser(bench: Workbench, trainer: Trainer) -> Iterator[
             setattr(owner, name, original)
 
 
-def _training_row(label: str, bench: Workbench, trainer: Trainer, updates: int) -> list[str]:
+def _training_row(label: str, bench: Workbench, trainer: Trainer) -> list[str]:
+    """Of a whole short run, so that both of its halves count."""
+    updates = bench.config.steps
+
     def size(tensors: Any) -> int:
         return sum(tensor.numel() * tensor.element_size() for tensor in tensors)
 
@@ -202,18 +205,21 @@ def _training_row(label: str, bench: Workbench, trainer: Trainer, updates: int) 
 
 def training(options: Options) -> str:
     rows = [
-        _training_row(f"Demo, {method}", *set_up({"method": method, "data": PROMPTS}, OUTPUT), 32)
+        _training_row(f"Demo, {method}", *set_up({"method": method, "data": PROMPTS, "steps": 64}, OUTPUT))
         for method in ("shortcut", "flash")
     ]
-    small = {"resolution": 64, "batch_size": 1, "teacher_steps": 2, "precision": "bf16"}
+    small = {"steps": 2, "accumulation": 1, "resolution": 64, "batch_size": 1, "teacher_steps": 2, "precision": "bf16"}
     for name in ("SD15", "SDXL", "Flux") if options.on_gpu else ("SD15", "SDXL"):
         with tempfile.TemporaryDirectory() as scratch:
             if options.on_gpu:
                 torch.cuda.reset_peak_memory_stats()
-            settings = {"method": "flash"} | ({} if options.on_gpu else small)
+            settings = {"method": "flash", "steps": 16} | ({} if options.on_gpu else small)
             label = f"{name}, flash" + ("" if options.on_gpu else ", 64 px")
             rows.append(
-                _training_row(label, *_full_size_run(name, Path(scratch), **settings), 16 if options.on_gpu else 2)
+                _training_row(
+                    label,
+                    *_full_size_run(name, Path(scratch), **settings),
+                )
             )
         _release()
     header = ["Run", "Seconds an update", "Outside networks and optimiser", "Base, GB", "All weights ÷ base"]
