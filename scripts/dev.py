@@ -125,7 +125,9 @@ def main() -> None:
     arguments, extra = parser.parse_known_args()
     comfyui = set_up(arguments.comfyui, for_development=arguments.command not in ("demo", "ui"))
     if arguments.command == "test":
-        run(PYTHON, "-m", "pytest", f"--comfyui={comfyui}", *extra)
+        # Much of the time goes on starting processes, so two workers with half the threads each beat one.
+        os.environ.setdefault("OMP_NUM_THREADS", str(max(1, (os.cpu_count() or 2) // 2)))
+        run(PYTHON, "-m", "pytest", "-n", 2, "--dist", "loadfile", f"--comfyui={comfyui}", *extra)
     elif arguments.command == "ui":
         run(*comfyui_command(comfyui, RUNS / "ui"), "--auto-launch", *extra)
     elif arguments.command == "bench":

@@ -61,6 +61,8 @@ def page(server):
             "window.app?.vueAppReady && !!window.LiteGraph?.registered_node_types.FewStepTrain", timeout=120_000
         )
         opened.wait_for_timeout(2000)
+        # Drawing in software would take a core from the runs.
+        opened.evaluate("app.canvas.stopRendering()")
         yield opened
         browser.close()
 
@@ -95,7 +97,8 @@ def shrink_training(graph, checkpoint):
         if node["class_type"] == "CheckpointLoaderSimple":
             inputs["ckpt_name"] = checkpoint
         if node["class_type"] == "FewStepTrain":
-            inputs |= {"model": checkpoint, "steps": 1, "batch_size": 1, "config": "report_samples: 0\nrank: 4"}
+            sizes = {"report_samples": 0, "rank": 4, "accumulation": 1, "teacher_steps": 2}
+            inputs |= {"model": checkpoint, "steps": 1, "batch_size": 1, "config": json.dumps(sizes)}
 
 
 @each_workflow
