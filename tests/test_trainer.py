@@ -19,7 +19,7 @@ from fewstep.host import demo, run
 from fewstep.host.adapters import apply_adapter
 from fewstep.host.loading import ModelFiles
 from fewstep.host.studio import Studio
-from fewstep.training import files, trainer
+from fewstep.training import files, report, trainer
 from fewstep.training.config_file import build_config
 from fewstep.training.files import read_tensors
 from fewstep.training.objectives.shortcut import RolloutShortcut
@@ -243,6 +243,11 @@ def test_two_processes_keep_the_same_weights_see_different_data_and_resume(tmp_p
     assert same_files(tmp_path / "broken", tmp_path / "unbroken")
     with pytest.raises(FewStepError, match="processes: was 2, is now 1"):
         train(tmp_path / "broken")
+
+
+def test_rounding_noise_draws_a_flat_curve_and_a_real_change_fills_the_plot():
+    assert report._curve([(1, 2.0), (2, 2.0000002)])["line"] == "0.0,100.0 300.0,100.0"
+    assert report._curve([(1, 2.0), (2, 1.0)])["line"] == "0.0,0.0 300.0,100.0"
 
 
 def write_clip_model(folder):

@@ -21,8 +21,10 @@ def _curve(points: list[tuple[int, float]]) -> dict[str, Any]:
     stride = -(-len(points) // CURVE_POINTS)
     values = [fmean(value for _, value in points[first : first + stride]) for first in range(0, len(points), stride)]
     low, high = min(values), max(values)
+    # A constant stays a flat line, whatever its rounding noise.
+    span = max(high - low, 0.01 * abs(high)) or 1
     line = " ".join(
-        f"{300 * index / max(1, len(values) - 1):.1f},{100 - 100 * (value - low) / (high - low or 1):.1f}"
+        f"{300 * index / max(1, len(values) - 1):.1f},{100 - 100 * (value - low) / span:.1f}"
         for index, value in enumerate(values)
     )
     return {"line": line, "low": low, "high": high, "first": points[0][0], "last": points[-1][0]}
