@@ -2,6 +2,8 @@
 method: shortcut
 targets: paper
 consistency_share: 0.25
+huber: 0
+saturation: 0
 ema: 0.999
 weight_decay: 0.1
 optimizer: adamw

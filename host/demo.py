@@ -45,9 +45,10 @@ class DemoUNet(comfy.supported_models.SD15):
 
     latent_format = DemoLatent
     unet_extra_config = {"num_heads": 2, "num_head_channels": -1}
+    # At 32 channels each GroupNorm group is one channel, whose mean it would erase.
     unet_config = {
-        "image_size": 14, "in_channels": 4, "out_channels": 4, "model_channels": 32, "channel_mult": [1, 2],
-        "num_res_blocks": [1, 1], "transformer_depth": [0, 1], "transformer_depth_output": [0, 0, 1, 0],
+        "image_size": 14, "in_channels": 4, "out_channels": 4, "model_channels": 64, "channel_mult": [1, 1],
+        "num_res_blocks": [1, 1], "transformer_depth": [0, 0], "transformer_depth_output": [0, 0, 0, 0],
         "transformer_depth_middle": 1, "context_dim": TEXT_WIDTH, "use_spatial_transformer": True,
         "use_linear_in_transformer": True, "legacy": False,
     }  # fmt: skip

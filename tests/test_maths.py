@@ -18,6 +18,7 @@ from fewstep.training.generate import generate
 from fewstep.training.metrics import frechet_distance, recall
 from fewstep.training.objectives import build_objective
 from fewstep.training.objectives.consistency import draw_dyadic_jumps, two_jumps
+from fewstep.training.objectives.distance import jump_error
 from fewstep.training.objectives.flash import mixture_weights
 from fewstep.training.objectives.realism import Realism
 from fewstep.training.objectives.shortcut import draw_jumps
@@ -158,6 +159,14 @@ def test_at_batch_one_every_jump_size_occurs():
     start, stop = map(torch.cat, zip(*(draw_jumps(Stream(draw), 1) for draw in range(2000)), strict=True))
     assert ((stop >= 0) & (stop < start) & (start <= 1)).all()
     assert set(range(1, 17)) | {128} <= set((1 / (start - stop)).round().int().tolist())
+
+
+def test_only_a_finishing_jump_may_overshoot_what_the_vae_clips():
+    """From x = 0 at level 1 a velocity lands on its negative. The targets land on black, black and grey."""
+    velocity, target = torch.tensor([[1.5, 0.9, 0.3]] * 2), torch.tensor([[1.0, 1.0, 0.2]] * 2)
+    arguments = (torch.zeros(2, 3), torch.ones(2), velocity, target, torch.tensor([True, False]))
+    assert torch.allclose(jump_error(*arguments, 1), torch.tensor([[0, -0.25, 0.1], [0.5, -0.1, 0.1]]))
+    assert torch.allclose(jump_error(*arguments, 0), velocity - target)
 
 
 def test_the_mixture_favours_the_four_sampling_points():

@@ -29,14 +29,16 @@ NO_REALISM = {"adversarial": 0, "dmd": 0}
 # LCM keeps the example's own rate: at the presets' it diverges.
 LCM = {"method": "flash", "optimizer": "adamw", "lr": 1e-4, "lr_decay": False, "weight_decay": 0.01, **NO_REALISM}
 UNCLIPPED = {"saturation": 0}
+UNET_TEACHER: Settings = {"method": "flow", "model": "demo-unet", "from_scratch": True, "momentum": 0.95}
 
 
-def _score(bench: Workbench, steps: int, count: int, scale: float) -> float:
+def _score(bench: Workbench, steps: int, count: int, scale: float, of_teacher: bool = False) -> float:
+    who: Any = "teacher" if of_teacher else bench.config.method
     negative = bench.dataset.text("")
     rows = [make_row(bench.model, bench.dataset.text(name), negative, {}, (1, 4, 14, 14)) for name in demo.CLASSES] * 5
     with bench.average.applied():
         noises = Stream("benchmark").normal((count, 4, 14, 14), bench.device).split(len(rows))
-        pictures = [bench.decode(generate(bench.net, bench.config.method, z, rows, steps, scale)) for z in noises]
+        pictures = [bench.decode(generate(bench.net, who, z, rows, steps, scale)) for z in noises]
     with torch.autocast("cpu", torch.bfloat16, enabled=bench.dtype == torch.bfloat16):
         features = dino().of_all(pictures)
     return frechet_distance(features, test_features())
@@ -116,8 +118,8 @@ def ablation(options: Options) -> str:
 def scratch(options: Options) -> str:
     usual = {"from_scratch": True, "steps": 1200}
     arms: dict[str, Settings] = {
+        "Shortcut": usual | {"method": "shortcut"},
         "Flow matching": usual | {"method": "flow"},
-        "Shortcut": usual | {"method": "shortcut", "consistency_share": 0.6},
     }
     return _compare(arms, options)
 
@@ -125,9 +127,8 @@ def scratch(options: Options) -> str:
 def unet(options: Options) -> str:
     teacher = OUTPUT / "unet" / MODEL_NAME
     if not (options.resume and teacher.exists()):
-        steps = 100 if options.quick else 600
-        bench, trainer = set_up({"method": "flow", "model": "demo-unet", "from_scratch": True, "steps": steps})
-        for _ in range(steps):
+        bench, trainer = set_up(UNET_TEACHER | {"steps": 100 if options.quick else 1500})
+        for _ in range(bench.config.steps):
             trainer.update()
         teacher.parent.mkdir(exist_ok=True)
         bench.export(teacher.parent)
@@ -135,8 +136,12 @@ def unet(options: Options) -> str:
         "Shortcut, paper preset": SHORTCUT_PAPER | {"steps": 120},
         "Shortcut, default": {"method": "shortcut", "steps": 80},
         "The same with `saturation: 0`": {"method": "shortcut", "steps": 80} | UNCLIPPED,
+        "Flash, default": {"method": "flash", "steps": 64},
     }
-    return _compare({label: arm | {"model": str(teacher)} for label, arm in arms.items()}, options)
+    bench, _ = set_up({"method": "flow", "model": str(teacher)})
+    *few, full = (f"{_score(bench, steps, 500, GUIDANCE, of_teacher=True):.0f}" for steps in (*STEP_COUNTS, 32))
+    students = _compare({label: arm | {"model": str(teacher)} for label, arm in arms.items()}, options)
+    return f"{students}\n| Teacher, Euler with CFG ({full} at 32 steps) |  |  | {' | '.join(few)} |"
 
 
 SECTIONS = {"recipes": recipes, "ablation": ablation, "scratch": scratch, "unet": unet}

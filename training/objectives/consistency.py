@@ -4,13 +4,13 @@ from collections.abc import Sequence
 
 import torch
 from torch import Tensor
-from torch.nn.functional import mse_loss
 
 from ...samplers.noise import Stream
 from ...samplers.schedule import FINEST_STEPS, add_noise, embedded_jump, per_row, pure_noise
 from ..contract import Condition, Denoiser, Learner, Losses, Role, drop_captions, pick, rows_where
 from ..optimizers import Average
 from ..teacher import Examples, guided_velocity
+from .distance import jump_error, loss_gradient
 from .flow import LOWEST_POSITION
 
 HALVINGS = FINEST_STEPS.bit_length() - 1
@@ -68,6 +68,9 @@ class SelfConsistency:
                 target[rows] = guided_velocity(net, x[rows], level[rows], pick(conditions, rows), guidance[rows], role)
             if len(rows := rows_where(jump > 0)):
                 target[rows] = two_jumps(net, x[rows], start[rows], width[rows], pick(conditions, rows), guidance[rows])
-        loss = mse_loss(net.velocity("student", x, level, conditions, guidance, jump), target)
-        loss.backward()
-        return {"distil": loss.detach()}
+        velocity = net.velocity("student", x, level, conditions, guidance, jump)
+        error = jump_error(x, level, velocity.detach(), target, (start == width) & (jump > 0), config.saturation)
+        # The velocity is the mean of the data's noisy targets, and only the MSE learns a mean.
+        noisy = per_row(plain & config.from_scratch, x)
+        velocity.backward(torch.where(noisy, loss_gradient(error, 0), loss_gradient(error, config.huber)))
+        return {"distil": error.square().mean()}

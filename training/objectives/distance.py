@@ -3,6 +3,8 @@
 import torch
 from torch import Tensor
 
+from ...samplers.schedule import per_row
+
 SATURATED_SHARE = 0.99
 MARGIN = 0.15
 
@@ -18,6 +20,15 @@ def sample_error(sample: Tensor, target: Tensor, level: Tensor, saturation: floa
     side = target.sign()
     shortfall = saturation * (1 + MARGIN * level.sqrt()) - side * sample
     return torch.where(target.abs() >= SATURATED_SHARE * saturation, -side * shortfall.clamp(min=0), sample - target)
+
+
+def jump_error(
+    x: Tensor, level: Tensor, velocity: Tensor, target: Tensor, finishes: Tensor, saturation: float
+) -> Tensor:
+    """The error of a jump's velocity. One that `finishes` lands on a sample, which is judged as a picture."""
+    s = per_row(level, x)
+    as_picture = -sample_error(x - s * velocity, x - s * target, s, saturation) / s
+    return torch.where(per_row(finishes, x), as_picture, velocity - target)
 
 
 def loss_gradient(error: Tensor, huber: float) -> Tensor:

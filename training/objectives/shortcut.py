@@ -7,7 +7,7 @@ from ...samplers.noise import Stream
 from ...samplers.schedule import FINEST_STEPS, embedded_jump, per_row
 from ..contract import Learner, Losses, drop_captions, pick, rows_where
 from ..teacher import Examples, guided_velocity
-from .distance import loss_gradient, sample_error
+from .distance import jump_error, loss_gradient
 from .realism import Realism
 
 STEP_COUNT_SHARES = {1: 0.32, 2: 0.2, 3: 0.07, 4: 0.15, 6: 0.06, FINEST_STEPS: 0.06}
@@ -52,14 +52,12 @@ class RolloutShortcut:
             target[rows] = guided_velocity(net, x[rows], level[rows], pick(conditions, rows), guidance[rows])
 
         velocity = net.velocity("student", x, level, conditions, guidance, jump)
-        error = velocity.detach() - target
-        # Jumps that reach the end land on a finished sample, x - s g, which is judged as a picture.
-        rows = rows_where((stop == 0) & (jump > 0))
-        s = per_row(level, x)[rows]
-        sample = x[rows] - s * velocity.detach()[rows]
-        error[rows] = -sample_error(sample, rollout.end[rows], s, config.saturation) / s
+        finishes = (stop == 0) & (jump > 0)
+        error = jump_error(x, level, velocity.detach(), target, finishes, config.saturation)
         gradient, losses = loss_gradient(error, config.huber), {"distil": error.square().mean()}
-        if len(rows):
+        if len(rows := rows_where(finishes)):
+            s = per_row(level, x)[rows]
+            sample = x[rows] - s * velocity.detach()[rows]
             pull, more = self.realism.gradient(
                 sample, pick(conditions, rows), guidance[rows], gradient[rows] / s, draw, progress
             )
