@@ -119,6 +119,7 @@ def scratch(options: Options) -> str:
     usual = {"from_scratch": True, "steps": 1200}
     arms: dict[str, Settings] = {
         "Shortcut": usual | {"method": "shortcut"},
+        "The same with `saturation: 0`": usual | {"method": "shortcut"} | UNCLIPPED,
         "Flow matching": usual | {"method": "flow"},
     }
     return _compare(arms, options)
