@@ -21,7 +21,7 @@ from fewstep.training.objectives.consistency import draw_dyadic_jumps, two_jumps
 from fewstep.training.objectives.distance import jump_error
 from fewstep.training.objectives.flash import mixture_weights
 from fewstep.training.objectives.realism import Realism
-from fewstep.training.objectives.shortcut import draw_jumps
+from fewstep.training.objectives.shortcut import RolloutShortcut, draw_jumps
 from fewstep.training.optimizers import Average, Muon
 from fewstep.training.teacher import Examples, roll_out, solve_euler
 
@@ -197,6 +197,30 @@ def test_dmd_pulls_towards_the_teacher_and_balance_sets_its_size():
     pull = realism.gradient(*arguments)[0]
     assert (pull > 0).all()
     assert pull.norm().item() == pytest.approx(0.5 * distil.norm().item(), rel=1e-4)
+
+
+def test_short_last_jumps_are_pulled_as_hard_as_long_ones_and_the_critic_knows_which():
+    class Watched(Gaussians):
+        def velocity(self, role, x, level, conditions, guidance=None, jump=None):
+            velocity = super().velocity(role, x, level, conditions)
+            seen[role] = SimpleNamespace(level=level, jump=jump)
+            if role == "student":
+                velocity.register_hook(lambda gradient: gradients.append(gradient.flatten(1).mean(1)))
+            return velocity
+
+    seen, gradients = {}, []
+    for weight in (0, 1):
+        net = Watched()
+        net.offsets["critic"].data -= 1
+        settings = {"method": "shortcut", "guidance": 1, "adversarial": 0, "dmd": weight}
+        RolloutShortcut(examples_for(net, 2000, **settings)).backward(0, 0.0)
+    jump, pull = seen["student"].jump, gradients[1] - gradients[0]
+    last = torch.isclose(jump, seen["student"].level)
+    assert torch.equal(seen["critic"].jump, jump[last])
+    assert not pull[~last].any()
+    one_step, six_steps = (pull[last & torch.isclose(jump, torch.tensor(size))].median() for size in (1.0, 1 / 6))
+    assert one_step < 0
+    assert 0.6 < six_steps / one_step < 1.6
 
 
 def test_the_discriminator_learns_and_then_pulls_towards_real_data():

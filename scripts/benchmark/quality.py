@@ -23,7 +23,7 @@ def shipped(options: Options) -> str:
     each = 20 if options.quick else 200
     samplers = {
         TEACHER: (_studio("shortcut"), (32, 1, 2, 4)),
-        "Shortcut": (_studio("shortcut"), (1, 2, 3, 4, 6)),
+        "Shortcut": (_studio("shortcut"), (1, 2, 3, 4, 6, 16)),
         "Flash": (_studio("flash"), (1, 2, 4)),
     }
     scores = {}
@@ -58,7 +58,7 @@ def _plot(scores: dict[tuple[str, int], tuple[float, float]], path: Path) -> Non
         axes.loglog(*zip(*points, strict=True), "o-", label=name)
     axes.axhline(scores[TEACHER, 32][0], color="grey", linestyle=":", linewidth=1)
     axes.set(xlabel="Model calls per image", ylabel="FD-DINOv2 (lower is better)")
-    for axis, ticks in ((axes.xaxis, [1, 2, 4, 8, 16, 32, 64]), (axes.yaxis, [50, 100, 200, 400, 800])):
+    for axis, ticks in ((axes.xaxis, [1, 2, 4, 8, 16, 32, 64]), (axes.yaxis, [40, 60, 100, 200, 400, 800])):
         axis.set_ticks(ticks, map(str, ticks))
     axes.minorticks_off()
     axes.legend(frameon=False)

@@ -89,8 +89,8 @@ def recipes(options: Options) -> str:
         "Flash, default, a quarter of the time": flash | {"steps": 48},
         "The same with `saturation: 0` ": flash | UNCLIPPED | {"steps": 48},
         "LCM-LoRA": LCM | {"lcm": True, "steps": 300},
-        "Shortcut, default, LCM's time": shortcut | {"steps": 192},
-        "The same with `saturation: 0`  ": shortcut | UNCLIPPED | {"steps": 192},
+        "Shortcut, default, LCM's time": shortcut | {"steps": 160},
+        "The same with `saturation: 0`  ": shortcut | UNCLIPPED | {"steps": 160},
     }
     return _compare(arms, options)
 

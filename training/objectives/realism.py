@@ -58,8 +58,12 @@ class Realism:
         distil_gradient: Tensor,
         draw: int,
         progress: float,
+        jump: Tensor | None = None,
     ) -> tuple[Tensor, Losses]:
-        """The weighted gradient of both terms on `sample`. The helpers' own gradients accumulate on the way."""
+        """The weighted gradient of both terms on `sample`. The helpers' own gradients accumulate on the way.
+
+        The critic is told the `jump` that made each sample, so one step count does not make up for another's faults.
+        """
         phase, stream = phase_of(progress), self.examples.stream("realism", draw)
         total = torch.zeros_like(sample)
         losses: Losses = {}
@@ -72,7 +76,7 @@ class Realism:
             if name == "adversarial":
                 term, more = self._adversarial(sample, conditions, draw, stream)
             else:
-                term, more = self._distribution_matching(sample, conditions, guidance, stream)
+                term, more = self._distribution_matching(sample, conditions, guidance, jump, stream)
             term = term * visible
             # Left alone, each term's size depends on the model and the latent's scale, and can drown the distillation.
             ratio = term.norm() / distil_gradient.norm().clamp(min=1e-20)
@@ -110,7 +114,7 @@ class Realism:
         return gradient, {"adversarial": fooling_loss.detach(), "discriminator": head_loss.detach()}
 
     def _distribution_matching(
-        self, sample: Tensor, conditions: Sequence[Condition], guidance: Tensor, stream: Stream
+        self, sample: Tensor, conditions: Sequence[Condition], guidance: Tensor, jump: Tensor | None, stream: Stream
     ) -> tuple[Tensor, Losses]:
         share = stream.uniform(len(sample)) ** self.config.dmd_power
         level = self.net.schedule.level(DMD_MARGIN + (1 - 2 * DMD_MARGIN) * share)
@@ -120,7 +124,7 @@ class Realism:
         losses = {}
         if self.config.trains_critic:
             # One pass serves twice: it is the critic's opinion, and the critic's next lesson.
-            velocity = self.net.velocity("critic", x, level, conditions, guidance)
+            velocity = self.net.velocity("critic", x, level, conditions, guidance, jump)
             critic_loss = mse_loss(velocity, noise - sample)
             critic_loss.backward()
             losses["critic"] = critic_loss.detach()

@@ -10,7 +10,7 @@ from ..teacher import Examples, guided_velocity
 from .distance import jump_error, loss_gradient
 from .realism import Realism
 
-STEP_COUNT_SHARES = {1: 0.32, 2: 0.2, 3: 0.07, 4: 0.15, 6: 0.06, FINEST_STEPS: 0.06}
+STEP_COUNT_SHARES = {1: 0.3, 2: 0.19, 3: 0.07, 4: 0.14, 6: 0.12, FINEST_STEPS: 0.05}
 FREE_JUMP_SHARE = 1 - sum(STEP_COUNT_SHARES.values())
 
 
@@ -19,7 +19,8 @@ def draw_jumps(stream: Stream, count: int) -> tuple[Tensor, Tensor]:
     kind = stream.choice(torch.tensor([*STEP_COUNT_SHARES.values(), FREE_JUMP_SHARE]), count)
     free = kind == len(STEP_COUNT_SHARES)
     steps = torch.tensor([*STEP_COUNT_SHARES, 1])[kind]
-    remaining = (stream.uniform(count) * steps).floor()
+    # A count's last jump decides the fine detail, so it is drawn more often than its first.
+    remaining = (stream.uniform(count) ** 1.4 * steps).floor()
     free_width = FINEST_STEPS ** -(stream.uniform(count) ** 1.5)
     free_stop = stream.uniform(count, -0.25).clamp(min=0) * (1 - free_width)
     stop = torch.where(free, free_stop, remaining / steps)
@@ -54,14 +55,17 @@ class RolloutShortcut:
         velocity = net.velocity("student", x, level, conditions, guidance, jump)
         finishes = (stop == 0) & (jump > 0)
         error = jump_error(x, level, velocity.detach(), target, finishes, config.saturation)
+        # A finishing jump is judged by its sample's error, so a short one is no more tightly bound than a long one.
+        error = torch.where(per_row(finishes, x), per_row(level, x) * error, error)
         gradient, losses = loss_gradient(error, config.huber), {"distil": error.square().mean()}
         if len(rows := rows_where(finishes)):
             s = per_row(level, x)[rows]
             sample = x[rows] - s * velocity.detach()[rows]
             pull, more = self.realism.gradient(
-                sample, pick(conditions, rows), guidance[rows], gradient[rows] / s, draw, progress
+                sample, pick(conditions, rows), guidance[rows], gradient[rows], draw, progress, jump[rows]
             )
-            gradient[rows] -= s * pull
+            # Not the chain rule's s * pull, which would leave the short last jumps of higher counts almost unjudged.
+            gradient[rows] -= pull
             losses |= more
         velocity.backward(gradient)
         return losses
