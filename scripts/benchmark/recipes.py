@@ -4,13 +4,14 @@ import hashlib
 import json
 import time
 from statistics import fmean, stdev
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from fewstep.host import demo
 from fewstep.host.conditioning import make_row
 from fewstep.host.workbench import Workbench
 from fewstep.samplers.noise import Stream
+from fewstep.training.config import Method
 from fewstep.training.files import MODEL_NAME
 from fewstep.training.generate import generate
 from fewstep.training.metrics import frechet_distance
@@ -32,8 +33,7 @@ UNCLIPPED = {"saturation": 0}
 UNET_TEACHER: Settings = {"method": "flow", "model": "demo-unet", "from_scratch": True, "momentum": 0.95}
 
 
-def _score(bench: Workbench, steps: int, count: int, scale: float, of_teacher: bool = False) -> float:
-    who: Any = "teacher" if of_teacher else bench.config.method
+def _score(bench: Workbench, who: Method | Literal["teacher"], steps: int, count: int, scale: float) -> float:
     negative = bench.dataset.text("")
     rows = [make_row(bench.model, bench.dataset.text(name), negative, {}, (1, 4, 14, 14)) for name in demo.CLASSES] * 5
     with bench.average.applied():
@@ -59,7 +59,7 @@ def _train_and_score(settings: Settings, options: Options) -> Result:
         if values := [losses[key] for losses in history[-len(history) // 4 :] if key in losses]:
             result[key] = fmean(values)
     count, scale = 200 if options.quick else 500, 1.0 if bench.config.from_scratch else GUIDANCE
-    result |= {str(steps): _score(bench, steps, count, scale) for steps in STEP_COUNTS}
+    result |= {str(steps): _score(bench, bench.config.method, steps, count, scale) for steps in STEP_COUNTS}
     print(settings, result, flush=True)
     path.parent.mkdir(exist_ok=True)
     path.write_text(json.dumps(result))
@@ -140,7 +140,7 @@ def unet(options: Options) -> str:
         "Flash, default": {"method": "flash", "steps": 64},
     }
     bench, _ = set_up({"method": "flow", "model": str(teacher)})
-    *few, full = (f"{_score(bench, steps, 500, GUIDANCE, of_teacher=True):.0f}" for steps in (*STEP_COUNTS, 32))
+    *few, full = (f"{_score(bench, 'teacher', steps, 500, GUIDANCE):.0f}" for steps in (*STEP_COUNTS, 32))
     students = _compare({label: arm | {"model": str(teacher)} for label, arm in arms.items()}, options)
     return f"{students}\n| Teacher, Euler with CFG ({full} at 32 steps) |  |  | {' | '.join(few)} |"
 
