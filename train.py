@@ -11,6 +11,6 @@ if __name__ == "__main__":
     spec = importlib.util.spec_from_file_location("fewstep", root / "__init__.py")
     assert spec
     sys.modules["fewstep"] = importlib.util.module_from_spec(spec)
-    from fewstep.cli import main
+    from fewstep.cli.main import main
 
     sys.exit(main(["train", *sys.argv[1:]]))

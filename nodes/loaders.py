@@ -6,8 +6,8 @@ from typing import Any, Literal
 from comfy_api.latest import io
 
 from ..errors import FewStepError
-from ..host import demo
-from ..host.adapters import adapter_names, adapter_path, apply_adapter, loaded_adapter
+from ..host.models import demo
+from ..host.sampling.adapters import adapter_names, adapter_path, apply_adapter, loaded_adapter
 from .common import CATEGORY, show_text
 
 

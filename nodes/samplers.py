@@ -7,7 +7,7 @@ from comfy_api.latest import io
 from torch import Tensor
 
 from ..errors import FewStepError
-from ..host.sampling import Latent, Spacing, plan_flash, plan_for_adapter, plan_shortcut, run_sampler
+from ..host.sampling.samplers import Latent, Spacing, plan_flash, plan_for_adapter, plan_shortcut, run_sampler
 from ..samplers.schedule import FINEST_STEPS
 from .common import CATEGORY
 

@@ -11,11 +11,11 @@ import torch
 from comfy_api.latest import io
 from PIL import Image
 
-from ..host.child import run_child
-from ..host.train_job import NONE, input_folder, install_adapter, job_settings, model_names
+from ..files import ADAPTER_NAME, PICTURE_NAME
 from ..training.config import Task
-from ..training.files import ADAPTER_NAME, PICTURE_NAME
+from .child import run_child
 from .common import CATEGORY, show_text
+from .train_job import NONE, input_folder, install_adapter, job_settings, model_names
 
 PREVIEW_SIDE = 1024
 

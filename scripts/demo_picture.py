@@ -7,16 +7,16 @@ import pack
 
 
 def draw(adapter: str, path: Path) -> None:
-    from fewstep.host.demo import CLASSES
-    from fewstep.host.loading import ModelFiles
-    from fewstep.host.studio import Studio
-    from fewstep.training.pictures import comparison_picture, steps_label
+    from fewstep.evaluation.pictures import comparison_picture, steps_label
+    from fewstep.host.models.demo import CLASSES
+    from fewstep.host.models.loading import ModelFiles
+    from fewstep.host.sampling.pipeline import Pipeline
 
-    shortcut, flash = (Studio(ModelFiles.find("demo"), name) for name in (adapter, "demo_flash.safetensors"))
+    shortcut, flash = (Pipeline(ModelFiles.find("demo"), name) for name in (adapter, "demo_flash.safetensors"))
     samplers = [("Teacher", shortcut, (32, 1, 4)), ("Shortcut", shortcut, (1, 2, 4)), ("Flash", flash, (1, 4))]
     rows = {
-        steps_label(who, steps): [batch[0] for batch in studio.draw(who != "Teacher", steps, CLASSES, 1, 0)]
-        for who, studio, counts in samplers
+        steps_label(who, steps): [batch[0] for batch in pipeline.draw(who != "Teacher", steps, CLASSES, 1, 0)]
+        for who, pipeline, counts in samplers
         for steps in counts
     }
     comparison_picture(rows, CLASSES).save(path)

@@ -37,8 +37,8 @@ def sd15_checkpoint(server):
 def make_trainer(tmp_path):
     """Builds the real workbench and trainer around a tiny model."""
     import tiny
-    from fewstep.host import workbench
-    from fewstep.host.run import make_accelerator
+    from fewstep.host.training import workbench
+    from fewstep.host.training.run import make_accelerator
     from fewstep.training.config_file import build_config
 
     def make(name, **settings):

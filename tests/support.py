@@ -4,7 +4,7 @@ import comfy.sample
 import comfy.samplers
 import tiny
 import torch
-from fewstep.host import sampling
+from fewstep.host.sampling import samplers
 from fewstep.samplers.noise import Stream
 
 
@@ -44,5 +44,5 @@ def stock_sample(model, shape, steps=4, cfg=1.0, positive=None, negative=None, l
 
 def through_nodes(model, shape, steps=4, guidance=None):
     """What the sampler nodes run."""
-    plan = sampling.plan_for_adapter(model, steps, guidance=guidance)
-    return sampling.run_sampler(model, plan, prompt(), {"samples": torch.zeros(shape)}, 0)["samples"]
+    plan = samplers.plan_for_adapter(model, steps, guidance=guidance)
+    return samplers.run_sampler(model, plan, prompt(), {"samples": torch.zeros(shape)}, 0)["samples"]

@@ -1,5 +1,5 @@
 import pytest
-from fewstep.cli import main, split_overrides
+from fewstep.cli.main import main, split_overrides
 from fewstep.errors import FewStepError
 from fewstep.training.config import Config
 from fewstep.training.config_file import PRESETS, build_config, read_settings

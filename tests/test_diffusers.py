@@ -10,8 +10,8 @@ import pytest
 import tiny
 import torch
 from fewstep.errors import FewStepError
-from fewstep.host import sampling
-from fewstep.host.adapters import apply_adapter, loaded_adapter
+from fewstep.host.sampling import samplers
+from fewstep.host.sampling.adapters import apply_adapter, loaded_adapter
 from fewstep.samplers.noise import Stream
 from fewstep.training.generate import generate
 from safetensors.torch import load_file, save_file
@@ -135,10 +135,10 @@ def test_our_sampler_follows_the_lcm_scheduler(steps, prediction, tmp_path, monk
 
     generator.manual_seed(5)
     monkeypatch.setattr(
-        sampling, "ImageNoise", lambda *_: lambda like: torch.randn(like.shape, generator=generator).to(like)
+        samplers, "ImageNoise", lambda *_: lambda like: torch.randn(like.shape, generator=generator).to(like)
     )
-    plan = sampling.plan_flash(patched, steps, spacing="diffusers")
-    result = sampling.run_sampler(patched, plan, prompt(), {"samples": 0 * x}, 0)["samples"]
+    plan = samplers.plan_flash(patched, steps, spacing="diffusers")
+    result = samplers.run_sampler(patched, plan, prompt(), {"samples": 0 * x}, 0)["samples"]
     assert close(ours.model.process_latent_in(result), x, 1e-4)
 
 
@@ -147,9 +147,9 @@ def test_the_published_schedules(tmp_path):
         comfy.sd.load_lora_for_models(m, None, tiny.style_lora(m), 1, 0)[0] for m in map(tiny.build, ("sd15", "sd3"))
     )
     for spacing, timesteps in (("adapter", [999, 749, 499, 249]), ("diffusers", [999, 759, 499, 259])):
-        sigmas = sampling.plan_flash(sd15, 4, spacing=spacing)[1]
+        sigmas = samplers.plan_flash(sd15, 4, spacing=spacing)[1]
         assert sd15.model.model_sampling.timestep(sigmas[:-1]).tolist() == timesteps
-    authors = sampling.plan_flash(sd3, 4, spacing="authors_sd3")[1]
+    authors = samplers.plan_flash(sd3, 4, spacing="authors_sd3")[1]
     assert authors.tolist() == pytest.approx([1, 0.8577, 0.6022, 0.0089, 0], abs=1e-4)
 
 
@@ -237,8 +237,8 @@ def test_our_flash_adapter_is_the_same_in_the_stock_loader_and_the_trainer(name,
     jumble(bench)
     path, batch = bench.export(tmp_path), bench.batch([2])
     stock = comfy.sd.load_lora_for_models(tiny.build(name), None, load_file(path), 1, 0)[0]
-    result = sampling.run_sampler(
-        stock, sampling.plan_flash(stock, 4), prompt(), {"samples": torch.zeros(batch.shape)}, 0
+    result = samplers.run_sampler(
+        stock, samplers.plan_flash(stock, 4), prompt(), {"samples": torch.zeros(batch.shape)}, 0
     )
     assert torch.equal(result["samples"], through_nodes(apply_adapter(tiny.build(name), path, 1, "flash"), batch.shape))
     inside = generate(

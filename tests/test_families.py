@@ -7,10 +7,10 @@ import pytest
 import tiny
 import torch
 from fewstep.errors import FewStepError
-from fewstep.host import sampling
-from fewstep.host.adapters import apply_adapter
-from fewstep.host.families import FAMILIES, family_of
-from fewstep.host.model_schedule import shifted
+from fewstep.host.models.families import FAMILIES, family_of
+from fewstep.host.models.model_schedule import shifted
+from fewstep.host.sampling import samplers
+from fewstep.host.sampling.adapters import apply_adapter
 from fewstep.training.generate import generate
 from support import close, jumble, stock_noise, stock_sample, through_nodes
 
@@ -172,9 +172,9 @@ def test_flux_guidance_comes_from_the_slider_or_else_the_conditioning(make_train
 def test_the_adapter_brings_its_shift_unless_the_user_sets_one(method, make_trainer, tmp_path):
     bench, _ = make_trainer("sd3", method=method, shift=1.5)
     base, path = tiny.build("sd3"), bench.export(tmp_path)
-    assert sampling.plan_for_adapter(apply_adapter(base, path, 1, method), 2)[1].tolist() == pytest.approx([1, 0.6, 0])
+    assert samplers.plan_for_adapter(apply_adapter(base, path, 1, method), 2)[1].tolist() == pytest.approx([1, 0.6, 0])
     base.add_object_patch("model_sampling", shifted(base.model.model_sampling, 4))
-    assert sampling.plan_for_adapter(apply_adapter(base, path, 1, method), 2)[1].tolist() == pytest.approx([1, 0.8, 0])
+    assert samplers.plan_for_adapter(apply_adapter(base, path, 1, method), 2)[1].tolist() == pytest.approx([1, 0.8, 0])
 
 
 def test_an_adapter_refuses_other_bases_and_takes_a_fine_tune(make_trainer, tmp_path):

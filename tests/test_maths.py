@@ -8,6 +8,7 @@ from types import SimpleNamespace
 import pytest
 import scipy.linalg
 import torch
+from fewstep.evaluation.metrics import frechet_distance, recall
 from fewstep.samplers.embedding import StepEmbedding
 from fewstep.samplers.noise import ImageNoise, Stream
 from fewstep.samplers.schedule import Schedule, embedded_jump, even_positions, flash_positions, per_row
@@ -15,7 +16,6 @@ from fewstep.samplers.updates import sample_flash
 from fewstep.training.config_file import build_config
 from fewstep.training.contract import Batch
 from fewstep.training.generate import generate
-from fewstep.training.metrics import frechet_distance, recall
 from fewstep.training.objectives import build_objective
 from fewstep.training.objectives.consistency import draw_dyadic_jumps, two_jumps
 from fewstep.training.objectives.distance import jump_error

@@ -8,12 +8,12 @@ import numpy as np
 import pytest
 import websocket
 from comfy_server import WorkflowError
-from fewstep.cli import main
-from fewstep.host import demo
-from fewstep.host.loading import ModelFiles
-from fewstep.host.studio import Studio
-from fewstep.training.adapter_file import read_adapter_info, write_adapter
-from fewstep.training.files import read_tensors
+from fewstep.adapter_file import read_adapter_info, write_adapter
+from fewstep.cli.main import main
+from fewstep.files import read_tensors
+from fewstep.host.models import demo
+from fewstep.host.models.loading import ModelFiles
+from fewstep.host.sampling.pipeline import Pipeline
 from harness import COMFYUI, ROOT, Node, Server
 from PIL import Image
 
@@ -239,7 +239,7 @@ def test_the_sample_command_writes_what_the_nodes_make_and_overwrites_nothing(se
 
 def test_the_eval_command_ranks_the_student_above_plain_euler(tmp_path):
     (tmp_path / "real").mkdir()
-    for number, batch in enumerate(Studio(ModelFiles.find("demo"), None).draw(False, 16, demo.CLASSES * 3, 1, 500)):
+    for number, batch in enumerate(Pipeline(ModelFiles.find("demo"), None).draw(False, 16, demo.CLASSES * 3, 1, 500)):
         Image.fromarray(batch[0].numpy()).save(tmp_path / f"real/{number}.png")
     words = [
         "eval",

@@ -8,8 +8,9 @@ from comfy_extras.nodes_canny import Canny
 from comfy_extras.nodes_ip2p import InstructPixToPixConditioning
 from comfy_extras.nodes_sdupscale import SD_4XUpscale_Conditioning
 from fewstep.errors import FewStepError
-from fewstep.host import sampling, workbench
-from fewstep.host.adapters import apply_adapter
+from fewstep.host.sampling import samplers
+from fewstep.host.sampling.adapters import apply_adapter
+from fewstep.host.training import workbench
 from fewstep.samplers.schedule import pure_noise
 from fewstep.training.generate import generate
 from PIL import Image
@@ -106,7 +107,7 @@ def test_the_trainer_and_the_samplers_carry_the_same_conditioning(case, method, 
         inputs["latent"] = latent["samples"] = 0 * latent["samples"]
     assert close(inside("teacher", 2), stock_sample(base, batch.shape, 2, bench.usual_guidance, **inputs), 1e-3)
     patched = apply_adapter(base, bench.export(tmp_path), 1, method)
-    result = sampling.run_sampler(patched, sampling.plan_for_adapter(patched, 1), positive, latent, 0)
+    result = samplers.run_sampler(patched, samplers.plan_for_adapter(patched, 1), positive, latent, 0)
     assert close(inside(method, 1), result["samples"], 1e-3)
 
 
@@ -152,6 +153,6 @@ def test_a_nine_channel_model_leaves_the_unmasked_area_unchanged(method, make_tr
     positive, _, latent = stock.InpaintModelConditioning().encode(
         prompt(), prompt(""), files["image"], tiny.Vae("inpaint"), files["mask"][..., 0]
     )
-    result = sampling.run_sampler(patched, sampling.plan_for_adapter(patched, 4), positive, latent, 0)["samples"]
+    result = samplers.run_sampler(patched, samplers.plan_for_adapter(patched, 4), positive, latent, 0)["samples"]
     assert torch.allclose(result[..., 6:, :], latent["samples"][..., 6:, :], atol=1e-4)
     assert not close(result, latent["samples"], 0.1)

@@ -14,14 +14,17 @@ import pytest
 import tiny
 import torch
 import transformers
+from fewstep import files
 from fewstep.errors import FewStepError
-from fewstep.host import demo, run
-from fewstep.host.adapters import apply_adapter
-from fewstep.host.loading import ModelFiles
-from fewstep.host.studio import Studio
-from fewstep.training import files, report, trainer
+from fewstep.evaluation import report
+from fewstep.files import read_tensors
+from fewstep.host.models import demo
+from fewstep.host.models.loading import ModelFiles
+from fewstep.host.sampling.adapters import apply_adapter
+from fewstep.host.sampling.pipeline import Pipeline
+from fewstep.host.training import run
+from fewstep.training import trainer
 from fewstep.training.config_file import build_config
-from fewstep.training.files import read_tensors
 from fewstep.training.objectives.shortcut import RolloutShortcut
 from fewstep.training.saves import claim_folder
 from harness import COMFYUI, ROOT, run_trainer, trainer_command, wait_until
@@ -113,7 +116,7 @@ def test_a_model_trained_from_scratch_loads_as_a_model_and_as_an_adapter(tmp_pat
     train(tmp_path / "run", from_scratch=True, data=str(write_clean(tmp_path / "data", demo.CLASSES)), **PLAIN)
     adapter, model = (str(tmp_path / "run" / name) for name in ("adapter.safetensors", "model.safetensors"))
     on_demo, on_itself = (
-        next(Studio(ModelFiles.find(base), adapter).draw(True, 1, ["bag"], 1, 0)) for base in ("demo", model)
+        next(Pipeline(ModelFiles.find(base), adapter).draw(True, 1, ["bag"], 1, 0)) for base in ("demo", model)
     )
     assert torch.equal(on_demo, on_itself)
 

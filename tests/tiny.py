@@ -152,7 +152,7 @@ class Files:
         self.name = name
 
     def peek_family(self, for_training):
-        from fewstep.host.families import family_named
+        from fewstep.host.models.families import family_named
 
         return family_named(MODELS[self.name][0])
 

@@ -11,7 +11,7 @@ from pack import load_pack
 
 load_pack()
 
-from fewstep.cli import main  # noqa: E402
+from fewstep.cli.main import main  # noqa: E402
 from fewstep.training.trainer import Trainer  # noqa: E402
 
 update, seen = Trainer.update, {"weights": []}

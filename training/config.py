@@ -6,6 +6,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
 
+from ..adapter_file import Method
 from ..errors import FewStepError
 
 PHASES = 4
@@ -27,7 +28,6 @@ Scale = Annotated[float, Field(ge=1, le=30)]
 PerPhase = Annotated[tuple[Weight, Weight, Weight, Weight], _repeated(PHASES)]
 Mixture = tuple[Share, Share, Share, Share]
 Name = Annotated[str, Field(min_length=1)]
-Method = Literal["shortcut", "flash", "flow"]
 Task = Literal["text", "inpaint", "upscale", "canny", "depth", "face_swap"]
 
 

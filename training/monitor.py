@@ -9,8 +9,8 @@ from PIL import Image
 from torch.utils.tensorboard import SummaryWriter
 from tqdm import tqdm
 
+from ..files import replacing
 from .config import Config
-from .files import replacing
 
 Listener = Callable[[dict[str, Any]], None]
 EVENT_SECONDS = 0.5

@@ -10,8 +10,8 @@ import torch
 from filelock import FileLock, Timeout
 
 from ..errors import FewStepError
+from ..files import ADAPTER_NAME, MODEL_NAME, read_metadata, read_tensors, write_tensors
 from .config import FREE_ON_RESUME, Config
-from .files import ADAPTER_NAME, MODEL_NAME, read_metadata, read_tensors, write_tensors
 from .trainer import Trainer
 
 FORMAT_VERSION = 1

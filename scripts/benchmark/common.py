@@ -8,12 +8,12 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from fewstep.host.commands import reference_pictures
-from fewstep.host.run import make_accelerator
-from fewstep.host.workbench import Workbench
+from fewstep.cli.commands import reference_pictures
+from fewstep.evaluation.metrics import Dino
+from fewstep.files import read_tensors, write_tensors
+from fewstep.host.training.run import make_accelerator
+from fewstep.host.training.workbench import Workbench
 from fewstep.training.config_file import build_config
-from fewstep.training.files import read_tensors, write_tensors
-from fewstep.training.metrics import Dino
 from fewstep.training.trainer import Trainer
 from pack import ROOT
 from torch import Tensor

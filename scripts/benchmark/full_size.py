@@ -8,7 +8,7 @@ import comfy.model_management
 import comfy.model_patcher
 import comfy.supported_models
 import torch
-from fewstep.host.families import Family, family_named
+from fewstep.host.models.families import Family, family_named
 
 UNET = {"image_size": 32, "in_channels": 4, "out_channels": 4, "use_spatial_transformer": True, "legacy": False}
 FLUX: dict[str, Any] = {

@@ -3,10 +3,10 @@
 from pathlib import Path
 
 import torch
-from fewstep.host.demo import CLASSES
-from fewstep.host.loading import ModelFiles
-from fewstep.host.studio import Studio
-from fewstep.training.metrics import frechet_distance, recall
+from fewstep.evaluation.metrics import frechet_distance, recall
+from fewstep.host.models.demo import CLASSES
+from fewstep.host.models.loading import ModelFiles
+from fewstep.host.sampling.pipeline import Pipeline
 from matplotlib.figure import Figure
 from pack import ROOT
 
@@ -15,21 +15,21 @@ from .common import FASHION, GUIDANCE, OUTPUT, Options, dino, real_features, tab
 TEACHER = "Teacher, Euler with CFG"
 
 
-def _studio(method: str, guidance: float = GUIDANCE) -> Studio:
-    return Studio(ModelFiles.find("demo"), f"demo_{method}.safetensors", guidance)
+def _pipeline(method: str, guidance: float = GUIDANCE) -> Pipeline:
+    return Pipeline(ModelFiles.find("demo"), f"demo_{method}.safetensors", guidance)
 
 
 def shipped(options: Options) -> str:
     each = 20 if options.quick else 200
     samplers = {
-        TEACHER: (_studio("shortcut"), (32, 1, 2, 4)),
-        "Shortcut": (_studio("shortcut"), (1, 2, 3, 4, 6, 16)),
-        "Flash": (_studio("flash"), (1, 2, 4)),
+        TEACHER: (_pipeline("shortcut"), (32, 1, 2, 4)),
+        "Shortcut": (_pipeline("shortcut"), (1, 2, 3, 4, 6, 16)),
+        "Flash": (_pipeline("flash"), (1, 2, 4)),
     }
     scores = {}
-    for name, (studio, counts) in samplers.items():
+    for name, (pipeline, counts) in samplers.items():
         for steps in counts:
-            features = dino().of_all(studio.draw(name != TEACHER, steps, CLASSES, each, 0))
+            features = dino().of_all(pipeline.draw(name != TEACHER, steps, CLASSES, each, 0))
             scores[name, steps] = frechet_distance(features, test_features()), recall(features, test_features())
             print(name, steps, *scores[name, steps], flush=True)
     _plot(scores, (ROOT / "docs/images" if options.publishes else OUTPUT) / "quality.png")
@@ -68,7 +68,10 @@ def _plot(scores: dict[tuple[str, int], tuple[float, float]], path: Path) -> Non
 def guidance(options: Options) -> str:
     scales, each = (1.0, 2.0, 3.0, 4.0), 2 if options.quick else 8
     teachers, students = (
-        [torch.cat(list(_studio("shortcut", scale).draw(student, steps, CLASSES, each, 0))).float() for scale in scales]
+        [
+            torch.cat(list(_pipeline("shortcut", scale).draw(student, steps, CLASSES, each, 0))).float()
+            for scale in scales
+        ]
         for student, steps in ((False, 32), (True, 4))
     )
     rows = []

@@ -7,14 +7,14 @@ from statistics import fmean, stdev
 from typing import Any, Literal
 
 import torch
-from fewstep.host import demo
-from fewstep.host.conditioning import make_row
-from fewstep.host.workbench import Workbench
+from fewstep.evaluation.metrics import frechet_distance
+from fewstep.files import MODEL_NAME
+from fewstep.host.models import demo
+from fewstep.host.training.conditioning import make_row
+from fewstep.host.training.workbench import Workbench
 from fewstep.samplers.noise import Stream
 from fewstep.training.config import Method
-from fewstep.training.files import MODEL_NAME
 from fewstep.training.generate import generate
-from fewstep.training.metrics import frechet_distance
 
 from .common import GUIDANCE, OUTPUT, Options, dino, set_up, table, test_features
 from .lcm import LatentConsistency

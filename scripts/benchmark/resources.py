@@ -18,11 +18,11 @@ import folder_paths
 import latent_preview
 import psutil
 import torch
-from fewstep.host import demo
-from fewstep.host.adapters import apply_adapter
-from fewstep.host.run import make_accelerator
-from fewstep.host.sampling import plan_for_adapter, run_sampler
-from fewstep.host.workbench import Workbench
+from fewstep.host.models import demo
+from fewstep.host.sampling.adapters import apply_adapter
+from fewstep.host.sampling.samplers import plan_for_adapter, run_sampler
+from fewstep.host.training.run import make_accelerator
+from fewstep.host.training.workbench import Workbench
 from fewstep.training.config_file import build_config
 from fewstep.training.trainer import Trainer
 from pack import ROOT

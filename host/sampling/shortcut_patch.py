@@ -8,13 +8,13 @@ import torch
 from comfy.patcher_extension import WrappersMP
 from torch import Tensor
 
-from ..errors import FewStepError
-from ..samplers.embedding import StepEmbedding
-from ..samplers.schedule import FINEST_STEPS, embedded_jump
-from ..training.adapter_file import AdapterInfo
-from .families import Family
-from .model_schedule import schedule_of
-from .step_hook import adding_to_timestep, embedding_width, takes_guidance
+from ...adapter_file import AdapterInfo
+from ...errors import FewStepError
+from ...samplers.embedding import StepEmbedding
+from ...samplers.schedule import FINEST_STEPS, embedded_jump
+from ..models.families import Family
+from ..models.model_schedule import schedule_of
+from ..models.step_hook import adding_to_timestep, embedding_width, takes_guidance
 
 KEY = "fewstep_shortcut"
 

@@ -10,17 +10,17 @@ import torch
 from comfy.ldm.modules.attention import attention_basic
 from torch import Tensor, nn
 
-from ..samplers.embedding import StepEmbedding
-from ..samplers.schedule import per_row
-from ..training.adapter_file import EMBEDDING_PREFIX
-from ..training.config import Config
-from ..training.contract import Role, pick
+from ...adapter_file import EMBEDDING_PREFIX
+from ...samplers.embedding import StepEmbedding
+from ...samplers.schedule import per_row
+from ...training.config import Config
+from ...training.contract import Role, pick
+from ..models.families import Family
+from ..models.model_schedule import schedule_of
+from ..models.step_hook import adding_to_timestep, embedding_width, takes_guidance
 from .backprop import checkpoint_blocks, protect_from_in_place_adds
 from .conditioning import Row
-from .families import Family
-from .model_schedule import schedule_of
 from .roles import LoraRoles, WholeModel
-from .step_hook import adding_to_timestep, embedding_width, takes_guidance
 
 PATCH = 2
 SMALL_LATENT = 32 * 32

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from ..errors import FewStepError
+from ...errors import FewStepError
 
 
 @dataclass(frozen=True)

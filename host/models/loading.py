@@ -11,8 +11,8 @@ import comfy.utils
 import folder_paths
 import torch
 
-from ..errors import FewStepError
-from ..training.files import digest_files, read_metadata
+from ...errors import FewStepError
+from ...files import digest_files, read_metadata
 from . import demo
 from .families import Family, family_named
 

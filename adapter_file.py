@@ -2,20 +2,22 @@
 
 import json
 from pathlib import Path
+from typing import Literal
 
 import torch
 from pydantic import BaseModel, ValidationError
 from torch import Tensor
 
-from ..errors import FewStepError
-from ..samplers.embedding import ENCODING
-from ..samplers.schedule import FlashSpacing
-from .config import Method
+from .errors import FewStepError
 from .files import read_metadata, write_tensors
+from .samplers.embedding import ENCODING
+from .samplers.schedule import FlashSpacing
 
 FORMAT_VERSION = 1
 METADATA_KEY = "fewstep"
 EMBEDDING_PREFIX = "step_embedding."
+
+Method = Literal["shortcut", "flash", "flow"]
 
 
 class AdapterInfo(BaseModel, frozen=True):

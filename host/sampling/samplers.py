@@ -11,13 +11,13 @@ import torch
 from torch import Tensor
 from tqdm import tqdm
 
-from ..errors import FewStepError
-from ..samplers.noise import ImageNoise
-from ..samplers.schedule import FlashSpacing, even_positions, flash_positions
-from ..samplers.updates import sample_flash
+from ...errors import FewStepError
+from ...samplers.noise import ImageNoise
+from ...samplers.schedule import FlashSpacing, even_positions, flash_positions
+from ...samplers.updates import sample_flash
+from ..models.families import family_of
+from ..models.model_schedule import schedule_of
 from .adapters import loaded_adapter
-from .families import family_of
-from .model_schedule import schedule_of
 from .shortcut_patch import require_trained_guidance
 
 Latent = dict[str, Any]

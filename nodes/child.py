@@ -1,17 +1,14 @@
-"""Both ends of the link between the train node and its child process. The pack's only use of subprocess.
+"""The train node's end of the link to its child process. The pack's only use of subprocess.
 
 They share two files and no pipe, so the child can still save when ComfyUI dies: it writes a log that the node
 follows, and it stops when the job file or its parent is gone.
 """
 
-import _thread
 import json
 import os
-import signal
 import subprocess
 import sys
 import tempfile
-import threading
 import time
 from collections import deque
 from collections.abc import Callable
@@ -21,13 +18,11 @@ from typing import Any
 import psutil
 import yaml
 
+from ..cli.parent import EVENT, POLL_SECONDS
 from ..errors import FewStepError
-from .bootstrap import PACK
+from ..host.bootstrap import PACK
 
-EVENT = "@fewstep "
-POLL_SECONDS = 0.2
 SECONDS_TO_SAVE = 600
-ORPHAN_SECONDS_TO_SAVE = 60
 
 Listener = Callable[[dict[str, Any]], None]
 
@@ -91,36 +86,3 @@ def _wait_or_kill(child: subprocess.Popen[bytes]) -> None:
             descendant.kill()
         child.kill()
         child.wait()
-
-
-def send_event(event: dict[str, Any]) -> None:
-    print(f"\n{EVENT}{json.dumps(event)}", flush=True)
-
-
-def follow_parent(job: Path) -> Path:
-    """The child's end. Returns the folder that data must stay inside."""
-    try:
-        details = json.loads(job.read_text())
-        parent = psutil.Process(details["parent"])
-    except (FileNotFoundError, psutil.NoSuchProcess):
-        raise KeyboardInterrupt from None
-    # A server that was started in the background passes on an ignored SIGINT, and the stop below would do nothing.
-    signal.signal(signal.SIGINT, signal.default_int_handler)
-
-    def parent_lives() -> bool:
-        try:
-            return parent.is_running() and parent.status() != psutil.STATUS_ZOMBIE
-        except psutil.NoSuchProcess:
-            return False
-
-    def watch() -> None:
-        while job.exists() and parent_lives():
-            time.sleep(POLL_SECONDS)
-        _thread.interrupt_main()
-        while parent_lives():
-            time.sleep(POLL_SECONDS)
-        time.sleep(ORPHAN_SECONDS_TO_SAVE)
-        os._exit(1)
-
-    threading.Thread(target=watch, daemon=True).start()
-    return Path(details["inputs"])

@@ -10,7 +10,7 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import save
 from torch import Tensor
 
-from ..errors import FewStepError
+from .errors import FewStepError
 
 ADAPTER_NAME = "adapter.safetensors"
 MODEL_NAME = "model.safetensors"

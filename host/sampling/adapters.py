@@ -6,14 +6,14 @@ from typing import Any, Literal
 
 import folder_paths
 
-from ..errors import FewStepError
-from ..training.adapter_file import EMBEDDING_PREFIX, AdapterInfo, read_adapter_info, require_finite
-from ..training.files import read_tensors
-from . import demo
-from .families import family_of
-from .fingerprint import matches
+from ...adapter_file import EMBEDDING_PREFIX, AdapterInfo, read_adapter_info, require_finite
+from ...errors import FewStepError
+from ...files import read_tensors
+from ..models import demo
+from ..models.families import family_of
+from ..models.fingerprint import matches
+from ..models.model_schedule import shifted
 from .lora_keys import lora_patches
-from .model_schedule import shifted
 from .shortcut_patch import ShortcutPatch
 
 DEMO_ADAPTERS = ("demo_flash.safetensors", "demo_shortcut.safetensors")

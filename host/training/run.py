@@ -16,13 +16,13 @@ import torch
 from accelerate import Accelerator, InitProcessGroupKwargs
 from comfy.cli_args import args as comfy_args
 
-from ..errors import FewStepError
-from ..training.config import PHASES, Config
-from ..training.data.order import Order
-from ..training.files import REPORT_NAME
-from ..training.loop import run_updates
-from ..training.monitor import Listener, Monitor
-from ..training.saves import Saves, claim_folder
+from ...errors import FewStepError
+from ...files import REPORT_NAME
+from ...training.config import PHASES, Config
+from ...training.data.order import Order
+from ...training.loop import run_updates
+from ...training.monitor import Listener, Monitor
+from ...training.saves import Saves, claim_folder
 from .review import Review
 from .workbench import Workbench
 

@@ -14,37 +14,37 @@ from PIL import Image
 from torch import Tensor
 
 from ..errors import FewStepError
+from ..evaluation.metrics import Dino, frechet_distance, judged_size, recall
+from ..evaluation.pictures import comparison_picture, steps_label
+from ..host.models import demo
+from ..host.models.loading import ModelFiles
+from ..host.models.step_hook import takes_guidance
+from ..host.sampling.pipeline import Pipeline
 from ..training.data.images import open_picture
 from ..training.data.sources import Findings, Scanner
-from ..training.metrics import Dino, frechet_distance, judged_size, recall
-from ..training.pictures import comparison_picture, steps_label
-from . import demo
-from .loading import ModelFiles
-from .step_hook import takes_guidance
-from .studio import Studio
 
 log = logging.getLogger("fewstep")
 TEACHER_STEPS = 32
 SHOWN = 10
 
 
-def _studio(arguments: Namespace) -> Studio:
+def _pipeline(arguments: Namespace) -> Pipeline:
     files = ModelFiles.find(arguments.model, tuple(arguments.text_encoder), arguments.vae)
     try:
         arguments.output.mkdir(parents=True, exist_ok=True)
     except OSError as error:
         raise FewStepError(f"--output must be a folder that can be written: {error}") from error
-    return Studio(files, arguments.adapter, arguments.guidance, arguments.size)
+    return Pipeline(files, arguments.adapter, arguments.guidance, arguments.size)
 
 
 def sample(arguments: Namespace) -> None:
-    studio = _studio(arguments)
-    if studio.is_flash and arguments.guidance is not None and not takes_guidance(studio.teacher.model):
+    pipeline = _pipeline(arguments)
+    if pipeline.is_flash and arguments.guidance is not None and not takes_guidance(pipeline.teacher.model):
         raise FewStepError("A Flash adapter's guidance is built in. Remove --guidance.")
-    has_student = studio.student is not None
+    has_student = pipeline.student is not None
     steps = arguments.steps or (4 if has_student else TEACHER_STEPS)
     free_paths = (path for number in count() if not (path := arguments.output / f"{number:05}.png").exists())
-    for pictures in studio.draw(has_student, steps, arguments.prompt, arguments.count, arguments.seed):
+    for pictures in pipeline.draw(has_student, steps, arguments.prompt, arguments.count, arguments.seed):
         for picture in pictures:
             Image.fromarray(picture.numpy()).save(path := next(free_paths))
             log.info("%s", path)
@@ -63,8 +63,8 @@ def reference_pictures(path: Path) -> Iterator[Tensor]:
         raise FewStepError("Fix or remove these, then run again:\n  " + "\n  ".join(findings.problems))
 
 
-def _prompts(path: Path | None, studio: Studio) -> list[str]:
-    if path is None and not isinstance(studio.clip, demo.DemoClip):
+def _prompts(path: Path | None, pipeline: Pipeline) -> list[str]:
+    if path is None and not isinstance(pipeline.clip, demo.DemoClip):
         raise FewStepError("Pass --prompts with a .txt file that has one prompt per line.")
     prompts = [found.caption for found in Scanner(Findings()).scan(path)] if path else list(demo.CLASSES)
     if not prompts:
@@ -73,32 +73,32 @@ def _prompts(path: Path | None, studio: Studio) -> list[str]:
 
 
 def evaluate(arguments: Namespace) -> None:
-    studio = _studio(arguments)
-    prompts = _prompts(arguments.prompts, studio)[: arguments.count]
+    pipeline = _pipeline(arguments)
+    prompts = _prompts(arguments.prompts, pipeline)[: arguments.count]
     each = -(-arguments.count // len(prompts))
-    dino = Dino(judged_size(max(studio.width, studio.height)), comfy.model_management.get_torch_device())
+    dino = Dino(judged_size(max(pipeline.width, pipeline.height)), comfy.model_management.get_torch_device())
     if arguments.reference:
         reference = dino.of_all(reference_pictures(arguments.reference))
         if len(reference) < 4:
             raise FewStepError(f"--reference: {arguments.reference} holds {len(reference)} images, too few to compare.")
     else:
         # Other seeds, or a student that copies the teacher image for image would score below the teacher itself.
-        reference = dino.of_all(studio.draw(False, TEACHER_STEPS, prompts, each, arguments.seed + len(prompts)))
+        reference = dino.of_all(pipeline.draw(False, TEACHER_STEPS, prompts, each, arguments.seed + len(prompts)))
 
     samplers = [(False, TEACHER_STEPS), *((student, steps) for student in (False, True) for steps in arguments.steps)]
     scores, rows = {}, {}
     log.info("%-20s %10s %7s", "", "FD-DINOv2", "recall")
     for student, steps in dict.fromkeys(samplers):
         label = steps_label("Student" if student else "Teacher", steps)
-        features = dino.of_all(studio.draw(student, steps, prompts, each, arguments.seed))
+        features = dino.of_all(pipeline.draw(student, steps, prompts, each, arguments.seed))
         scores[label] = {"fd_dinov2": frechet_distance(features, reference), "recall": recall(features, reference)}
-        rows[label] = [batch[0] for batch in studio.draw(student, steps, prompts[:SHOWN], 1, arguments.seed)]
+        rows[label] = [batch[0] for batch in pipeline.draw(student, steps, prompts[:SHOWN], 1, arguments.seed)]
         log.info("%-20s %10.1f %7.2f", label, *scores[label].values())
     comparison_picture(rows, prompts[:SHOWN]).save(arguments.output / "comparison.png")
     summary = {
         "samples": each * len(prompts),
         "reference": len(reference),
-        "guidance": studio.guidance,
+        "guidance": pipeline.guidance,
         "scores": scores,
     }
     (arguments.output / "scores.json").write_text(json.dumps(summary, indent=2))

@@ -9,9 +9,9 @@ from typing import Any
 from jinja2 import Environment
 from PIL import Image
 
-from .config import Config
-from .files import replacing
-from .saves import History
+from ..files import replacing
+from ..training.config import Config
+from ..training.saves import History
 
 CURVE_POINTS = 150
 TEMPLATE = Path(__file__).with_name("report.html")

@@ -10,8 +10,8 @@ from typing import Any
 import comfy.lora
 from torch import Tensor, tensor
 
-from ..errors import FewStepError
-from ..training.files import read_metadata
+from ...errors import FewStepError
+from ...files import read_metadata
 
 KEY = re.compile(
     r"(?P<module>.+?)(?:"

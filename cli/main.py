@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from .errors import FewStepError
+from ..errors import FewStepError
 
 STOPPED = 130
 
@@ -56,7 +56,7 @@ def build_parser() -> argparse.ArgumentParser:
 
 def split_overrides(words: Sequence[str]) -> dict[str, Any]:
     """`--key value` and `--key=value`. A value in brackets is a YAML list, and any other stays as typed."""
-    from .training.config_file import config_key, parse_yaml
+    from ..training.config_file import config_key, parse_yaml
 
     overrides, remaining = {}, iter(words)
     for word in remaining:
@@ -70,19 +70,19 @@ def split_overrides(words: Sequence[str]) -> dict[str, Any]:
 
 
 def _train(arguments: argparse.Namespace, extra: list[str]) -> int:
-    from .training.config_file import build_config, read_settings
+    from ..training.config_file import build_config, read_settings
 
     listener, confine_to = None, None
     if arguments.child_of_node:
-        from .host.child import follow_parent, send_event
+        from .parent import follow_parent, send_event
 
         listener, confine_to = send_event, follow_parent(arguments.child_of_node)
     config = build_config(read_settings(arguments.config) | split_overrides(extra))
-    from .host.bootstrap import start_comfyui
+    from ..host.bootstrap import start_comfyui
 
     start_comfyui(arguments.comfyui, config.device)
     try:
-        from .host import run
+        from ..host.training import run
     except ModuleNotFoundError as error:
         raise FewStepError(f"Training needs {error.name}. Install this pack's requirements.txt.") from error
     if arguments.dry_run:
@@ -104,17 +104,17 @@ def main(argv: Sequence[str] | None = None) -> int:
     try:
         if arguments.command == "train":
             return _train(arguments, extra)
-        from .host.bootstrap import start_comfyui
+        from ..host.bootstrap import start_comfyui
 
         start_comfyui(arguments.comfyui)
-        from .host import commands
+        from . import commands
 
         (commands.sample if arguments.command == "sample" else commands.evaluate)(arguments)
         return 0
     except FewStepError as error:
         print(f"Error: {error}", file=sys.stderr)
         if getattr(arguments, "child_of_node", None):
-            from .host.child import send_event
+            from .parent import send_event
 
             send_event({"error": str(error)})
         return 1

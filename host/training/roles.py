@@ -8,7 +8,7 @@ from peft import LoraConfig, inject_adapter_in_model
 from peft.tuners.lora import LoraLayer
 from torch import Tensor, nn
 
-from ..training.contract import Role
+from ...training.contract import Role
 
 ATTENTION = re.compile(r"attn|attention|linear1|linear2")
 STARTS_AT_ZERO = re.compile(r"adaLN_modulation|final_layer|^out\.2|out_layers\.3|proj_out")

@@ -11,8 +11,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from ..errors import FewStepError
-from ..training.config import Config
+from ...errors import FewStepError
+from ...training.config import Config
 
 Tensors = dict[str, Tensor]
 

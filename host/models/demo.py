@@ -11,10 +11,11 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from ..errors import FewStepError
-from ..training.files import read_metadata, read_tensors
+from ...errors import FewStepError
+from ...files import read_metadata, read_tensors
+from ..bootstrap import PACK
 
-FOLDER = Path(__file__).resolve().parent.parent / "demo"
+FOLDER = PACK / "demo"
 WEIGHTS = FOLDER / "demo_model.safetensors"
 ARCHITECTURE_KEY = "fewstep_demo"
 CLASSES = ("t-shirt", "trouser", "pullover", "dress", "coat", "sandal", "shirt", "sneaker", "bag", "ankle boot")

@@ -8,19 +8,19 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..errors import FewStepError
-from ..training.adapter_file import read_adapter_info
-from ..training.config import Config
+from ...adapter_file import read_adapter_info
+from ...errors import FewStepError
+from ...training.config import Config
+from ..models.loading import ModelFiles
+from ..models.model_schedule import shifted
+from ..models.step_hook import takes_guidance
 from .adapters import adapter_path, apply_adapter
-from .loading import ModelFiles
-from .model_schedule import shifted
-from .sampling import plan_euler, plan_for_adapter, run_sampler
-from .step_hook import takes_guidance
+from .samplers import plan_euler, plan_for_adapter, run_sampler
 
 PIXELS_PER_BATCH = 700_000
 
 
-class Studio:
+class Pipeline:
     """A teacher, and its student if there is an adapter. The same seed gives both the same noise."""
 
     def __init__(

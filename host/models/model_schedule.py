@@ -5,8 +5,8 @@ from typing import Any
 
 import comfy.model_sampling
 
-from ..errors import FewStepError
-from ..samplers.schedule import Schedule
+from ...errors import FewStepError
+from ...samplers.schedule import Schedule
 
 
 def schedule_of(sampling: Any) -> Schedule:

@@ -11,16 +11,16 @@ from PIL import Image
 from torch import Tensor
 from tqdm import tqdm
 
-from ..errors import FewStepError
-from ..samplers.noise import Stream
-from ..training.config import Method
-from ..training.data.order import Order
-from ..training.files import PICTURE_NAME, REPORT_NAME, replacing
-from ..training.generate import generate
-from ..training.metrics import ClipScore, Dino, frechet_distance, judged_size
-from ..training.pictures import comparison_picture, steps_label
-from ..training.report import write_report
-from ..training.saves import History
+from ...errors import FewStepError
+from ...evaluation.metrics import ClipScore, Dino, frechet_distance, judged_size
+from ...evaluation.pictures import comparison_picture, steps_label
+from ...evaluation.report import write_report
+from ...files import PICTURE_NAME, REPORT_NAME, replacing
+from ...samplers.noise import Stream
+from ...training.config import Method
+from ...training.data.order import Order
+from ...training.generate import generate
+from ...training.saves import History
 from .workbench import Workbench
 
 TEACHER_STEPS = 32

@@ -10,25 +10,25 @@ import torch
 from accelerate import Accelerator
 from torch import Tensor
 
-from ..errors import FewStepError
-from ..training.adapter_file import AdapterInfo, write_adapter
-from ..training.config import Config
-from ..training.contract import Batch
-from ..training.data.dataset import Dataset
-from ..training.data.images import Size
-from ..training.data.order import Order
-from ..training.files import ADAPTER_NAME, MODEL_NAME, digest_files, write_tensors
-from ..training.objectives import build_objective
-from ..training.optimizers import Average
-from ..training.teacher import Examples
-from ..training.trainer import Trainer
-from . import demo
+from ...adapter_file import AdapterInfo, write_adapter
+from ...errors import FewStepError
+from ...files import ADAPTER_NAME, MODEL_NAME, digest_files, write_tensors
+from ...training.config import Config
+from ...training.contract import Batch
+from ...training.data.dataset import Dataset
+from ...training.data.images import Size
+from ...training.data.order import Order
+from ...training.objectives import build_objective
+from ...training.optimizers import Average
+from ...training.teacher import Examples
+from ...training.trainer import Trainer
+from ..models import demo
+from ..models.families import Family
+from ..models.fingerprint import take_fingerprint
+from ..models.loading import ModelFiles, find_file, load_control
+from ..models.model_schedule import shifted
 from .conditioning import ComfyEncoder, make_row, require_task_fits
 from .denoiser import ComfyDenoiser
-from .families import Family
-from .fingerprint import take_fingerprint
-from .loading import ModelFiles, find_file, load_control
-from .model_schedule import shifted
 
 
 def compute_dtype(config: Config, device: torch.device) -> torch.dtype:

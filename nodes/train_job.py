@@ -10,9 +10,9 @@ from typing import Any
 import folder_paths
 
 from ..errors import FewStepError
+from ..files import replacing
+from ..host.models import demo
 from ..training.config_file import build_config, parse_settings
-from ..training.files import replacing
-from . import demo
 
 NONE = "none"
 PATH_KEYS = {"model", "data", "output", "cache", "text_encoder", "vae", "control", "clip_model"}

@@ -1,0 +1,1 @@
+"""Metrics, comparison pictures and the report. Nothing here imports ComfyUI."""

@@ -1,0 +1,1 @@
+"""Adapters, the step-size patch and the samplers. Nothing here imports training."""
