@@ -107,9 +107,10 @@ def main(argv: Sequence[str] | None = None) -> int:
         from ..host.bootstrap import start_comfyui
 
         start_comfyui(arguments.comfyui)
-        from . import commands
+        from .evaluate import evaluate
+        from .sample import sample
 
-        (commands.sample if arguments.command == "sample" else commands.evaluate)(arguments)
+        (sample if arguments.command == "sample" else evaluate)(arguments)
         return 0
     except FewStepError as error:
         print(f"Error: {error}", file=sys.stderr)

@@ -10,6 +10,7 @@ from collections import Counter
 import numpy as np
 import pytest
 import torch
+from data_folders import CAPTIONS, picture, write_clean
 from fewstep.errors import FewStepError
 from fewstep.training.config_file import build_config
 from fewstep.training.data.dataset import Dataset
@@ -18,22 +19,6 @@ from fewstep.training.data.order import Order
 from fewstep.training.data.sources import Blob
 from fewstep.training.data.text import decode
 from PIL import Image
-
-CAPTIONS = ["a “quoted” café", "two, words; more", "it’s 5 €"]
-
-
-def picture(seed, size=(48, 32)):
-    pixels = np.random.default_rng(seed).integers(0, 256, (size[1], size[0], 3), dtype=np.uint8)
-    pixels[:8] = 255
-    return Image.fromarray(pixels)
-
-
-def write_clean(folder, captions=CAPTIONS):
-    folder.mkdir(parents=True)
-    for number, caption in enumerate(captions):
-        picture(number).save(folder / f"{number}.png")
-        (folder / f"{number}.txt").write_text(caption, encoding="utf-8")
-    return folder
 
 
 def write_messy(folder, captions=CAPTIONS):

@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 import websocket
 from comfy_server import WorkflowError
+from demo_graphs import DEMO, FLASH, SAMPLERS, SHORTCUT, VAE, distance, empty, ksampler, sampler, text
 from fewstep.adapter_file import read_adapter_info, write_adapter
 from fewstep.cli.main import main
 from fewstep.files import read_tensors
@@ -17,39 +18,8 @@ from fewstep.host.sampling.pipeline import Pipeline
 from harness import COMFYUI, ROOT, Node, Server
 from PIL import Image
 
-DEMO = Node("FewStepDemoLoader")
-VAE = DEMO[2]
 SHORTCUT_FILE = demo.FOLDER / "demo_shortcut.safetensors"
-SHORTCUT = Node("FewStepShortcutPatch", model=DEMO, adapter="demo_shortcut.safetensors", strength=1.0)
-FLASH = Node("FewStepFlashLoader", model=DEMO, adapter="demo_flash.safetensors", strength=1.0)
-SAMPLERS = {
-    "FewStepFlashSampler": {"model": FLASH},
-    "FewStepShortcutSampler": {"model": SHORTCUT},
-    "FewStepGuidedShortcutSampler": {"model": SHORTCUT, "guidance": 2.0},
-}
 each_sampler = pytest.mark.parametrize("kind", SAMPLERS)
-
-
-def text(prompt):
-    return Node("CLIPTextEncode", clip=DEMO[1], text=prompt)
-
-
-def empty(count=1, side=112):
-    return Node("EmptyLatentImage", width=side, height=side, batch_size=count)
-
-
-def sampler(kind="FewStepShortcutSampler", **inputs):
-    usual = {"positive": text("sneaker"), "latent_image": empty(), "seed": 3, "steps": 4, "denoise": 1.0}
-    return Node(kind, **usual | SAMPLERS.get(kind, {}) | inputs)
-
-
-def ksampler(**inputs):
-    usual = {"model": DEMO, "negative": text(""), "cfg": 1.0, "sampler_name": "euler", "scheduler": "simple"}
-    return sampler("KSampler", **usual | inputs)
-
-
-def distance(first, second):
-    return np.abs(first - second).mean()
 
 
 def source_latent():

@@ -1,19 +1,18 @@
 """For each task, the trainer's teacher is what ComfyUI's own conditioning nodes and sampler make of the same files."""
 
-import numpy as np
 import pytest
 import tiny
 import torch
 from comfy_extras.nodes_canny import Canny
 from comfy_extras.nodes_ip2p import InstructPixToPixConditioning
 from comfy_extras.nodes_sdupscale import SD_4XUpscale_Conditioning
+from data_folders import write_pair
 from fewstep.errors import FewStepError
 from fewstep.host.sampling import samplers
 from fewstep.host.sampling.adapters import apply_adapter
 from fewstep.host.training import workbench
 from fewstep.samplers.schedule import pure_noise
 from fewstep.training.generate import generate
-from PIL import Image
 from support import close, jumble, prompt, stock_noise, stock_sample
 
 import nodes as stock
@@ -26,20 +25,6 @@ TASKS = {
     "depth-t2i-adapter": ("sd15", "depth", tiny.t2i_adapter),
     "face-concatenated": ("pix2pix", "face_swap", None),
 }
-
-
-def write_pair(folder, with_companions):
-    folder.mkdir()
-    rng = np.random.default_rng(0)
-    blocks = {name: rng.integers(0, 2, (4, 4, 3), np.uint8) * 255 for name in ("", ".control", ".face")}
-    files = {name: block.repeat(16, 0).repeat(16, 1) for name, block in blocks.items()}
-    files[".lowres"] = blocks[""].repeat(4, 0).repeat(4, 1)
-    files[".mask"] = np.zeros((64, 64, 3), np.uint8)
-    files[".mask"][16:48, 8:40] = 255
-    for name in ("", *with_companions):
-        Image.fromarray(files[name]).save(folder / f"a{name}.png")
-    (folder / "a.txt").write_text("bag")
-    return {name.lstrip(".") or "image": torch.from_numpy(pixels)[None] / 255 for name, pixels in files.items()}
 
 
 def use_control(monkeypatch, folder, build):

@@ -7,11 +7,11 @@ import psutil
 import pytest
 import websocket
 from comfy_server import WorkflowError
+from data_folders import write_clean
+from demo_graphs import DEMO, VAE, distance, empty, ksampler, sampler
 from harness import Node, Server, run_trainer, wait_until
 from PIL import Image
-from test_data import write_clean
-from test_nodes import DEMO, VAE, distance, empty, ksampler, sampler
-from test_trainer import saved_step, write_config
+from quick_runs import saved_step, write_config
 
 SMALL = "rank: 4\nteacher_steps: 3\nreport_samples: 0\nsave_every: 10000\n"
 

@@ -14,6 +14,7 @@ import pytest
 import tiny
 import torch
 import transformers
+from data_folders import write_clean
 from fewstep import files
 from fewstep.errors import FewStepError
 from fewstep.evaluation import report
@@ -28,32 +29,16 @@ from fewstep.training.config_file import build_config
 from fewstep.training.objectives.shortcut import RolloutShortcut
 from fewstep.training.saves import claim_folder
 from harness import COMFYUI, ROOT, run_trainer, trainer_command, wait_until
+from quick_runs import QUICK, saved_step, write_config
 from safetensors.torch import save_file
 from support import close, jumble, stock_sample, through_nodes
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
-from test_data import write_clean
 
-QUICK = {
-    "method": "shortcut", "model": "demo", "data": str(demo.FOLDER / "prompts.txt"), "steps": 4, "batch_size": 4,
-    "rank": 4, "teacher_steps": 3, "rollout_reuse": 3, "save_every": 1, "report_samples": 0, "device": "cpu",
-    "adversarial": 1, "dmd": 1,
-}  # fmt: skip
 PLAIN = {"adversarial": 0, "dmd": 0}
 
 
 def train(output, **settings):
     return run.train(build_config(QUICK | {"output": str(output)} | settings))
-
-
-def write_config(output, **settings):
-    path = output.with_suffix(".yaml")
-    path.write_text(json.dumps(QUICK | {"output": str(output)} | settings))
-    return path
-
-
-def saved_step(output):
-    path = output / "state.safetensors"
-    return int(read_tensors(path)["step"]) if path.exists() else 0
 
 
 def start(config):

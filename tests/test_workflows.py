@@ -9,12 +9,12 @@ import numpy as np
 import pytest
 import tiny
 from comfy_server import executable_graph
+from data_folders import write_pair
 from harness import ROOT
 from PIL import Image
 from playwright.sync_api import sync_playwright
 from safetensors.torch import save_file
 from support import jumble
-from test_tasks import write_pair
 
 WORKFLOWS = {path.stem: json.loads(path.read_text(encoding="utf-8")) for path in sorted(ROOT.glob("workflows/*.json"))}
 each_workflow = pytest.mark.parametrize("name", WORKFLOWS)

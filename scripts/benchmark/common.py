@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from fewstep.cli.commands import reference_pictures
+from fewstep.cli.evaluate import reference_pictures
 from fewstep.evaluation.metrics import Dino
 from fewstep.files import read_tensors, write_tensors
 from fewstep.host.training.run import make_accelerator

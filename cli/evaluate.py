@@ -1,53 +1,27 @@
-"""fewstep sample and fewstep eval."""
+"""fewstep eval."""
 
 import json
 import logging
 from argparse import Namespace
 from collections.abc import Iterator
-from itertools import count
 from pathlib import Path
 
 import comfy.model_management
 import numpy as np
 import torch
-from PIL import Image
 from torch import Tensor
 
 from ..errors import FewStepError
 from ..evaluation.metrics import Dino, frechet_distance, judged_size, recall
 from ..evaluation.pictures import comparison_picture, steps_label
 from ..host.models import demo
-from ..host.models.loading import ModelFiles
-from ..host.models.step_hook import takes_guidance
 from ..host.sampling.pipeline import Pipeline
 from ..training.data.images import open_picture
 from ..training.data.sources import Findings, Scanner
+from .sample import TEACHER_STEPS, open_pipeline
 
 log = logging.getLogger("fewstep")
-TEACHER_STEPS = 32
 SHOWN = 10
-
-
-def _pipeline(arguments: Namespace) -> Pipeline:
-    files = ModelFiles.find(arguments.model, tuple(arguments.text_encoder), arguments.vae)
-    try:
-        arguments.output.mkdir(parents=True, exist_ok=True)
-    except OSError as error:
-        raise FewStepError(f"--output must be a folder that can be written: {error}") from error
-    return Pipeline(files, arguments.adapter, arguments.guidance, arguments.size)
-
-
-def sample(arguments: Namespace) -> None:
-    pipeline = _pipeline(arguments)
-    if pipeline.is_flash and arguments.guidance is not None and not takes_guidance(pipeline.teacher.model):
-        raise FewStepError("A Flash adapter's guidance is built in. Remove --guidance.")
-    has_student = pipeline.student is not None
-    steps = arguments.steps or (4 if has_student else TEACHER_STEPS)
-    free_paths = (path for number in count() if not (path := arguments.output / f"{number:05}.png").exists())
-    for pictures in pipeline.draw(has_student, steps, arguments.prompt, arguments.count, arguments.seed):
-        for picture in pictures:
-            Image.fromarray(picture.numpy()).save(path := next(free_paths))
-            log.info("%s", path)
 
 
 def reference_pictures(path: Path) -> Iterator[Tensor]:
@@ -73,7 +47,7 @@ def _prompts(path: Path | None, pipeline: Pipeline) -> list[str]:
 
 
 def evaluate(arguments: Namespace) -> None:
-    pipeline = _pipeline(arguments)
+    pipeline = open_pipeline(arguments)
     prompts = _prompts(arguments.prompts, pipeline)[: arguments.count]
     each = -(-arguments.count // len(prompts))
     dino = Dino(judged_size(max(pipeline.width, pipeline.height)), comfy.model_management.get_torch_device())
