@@ -11,13 +11,15 @@ from typing import Any
 
 import psutil
 
-EVENT = "@fewstep "
+EVENTS_VARIABLE = "FEWSTEP_EVENTS"
 POLL_SECONDS = 0.2
 ORPHAN_SECONDS_TO_SAVE = 60
 
 
 def send_event(event: dict[str, Any]) -> None:
-    print(f"\n{EVENT}{json.dumps(event)}", flush=True)
+    """Events have a file of their own, since the log quotes file names and captions, which anyone may have written."""
+    with open(os.environ[EVENTS_VARIABLE], "a", encoding="ascii") as file:
+        file.write(json.dumps(event) + "\n")
 
 
 def follow_parent(job: Path) -> Path:

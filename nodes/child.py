@@ -1,7 +1,7 @@
 """The train node's end of the link to its child process. The pack's only use of subprocess.
 
-They share two files and no pipe, so the child can still save when ComfyUI dies: it writes a log that the node
-follows, and it stops when the job file or its parent is gone.
+They share files and no pipe, so the child can still save when ComfyUI dies: it writes events that the node
+follows, and it stops when the job file or its parent is gone. Its log is never read for events.
 """
 
 import json
@@ -18,7 +18,7 @@ from typing import Any
 import psutil
 import yaml
 
-from ..cli.parent import EVENT, POLL_SECONDS
+from ..cli.parent import EVENTS_VARIABLE, POLL_SECONDS
 from ..errors import FewStepError
 from ..host.bootstrap import PACK
 
@@ -37,13 +37,15 @@ def run_child(
         config, job = Path(scratch) / "config.yaml", Path(scratch) / "job.json"
         config.write_text(yaml.safe_dump(settings, default_style="'", allow_unicode=True), encoding="utf-8")
         job.write_text(json.dumps({"parent": os.getpid(), "inputs": str(inputs)}))
+        events = Path(scratch) / "events.jsonl"
+        events.touch()
         follower.seek(0, os.SEEK_END)
         command = [sys.executable, PACK / "train.py", config, "--comfyui", comfyui, "--child-of-node", job]
-        environment = os.environ | {"PYTHONUNBUFFERED": "1", "PYTHONIOENCODING": "utf-8"}
+        environment = os.environ | {"PYTHONUNBUFFERED": "1", "PYTHONIOENCODING": "utf-8", EVENTS_VARIABLE: str(events)}
         child = subprocess.Popen(
             list(map(str, command)), stdin=subprocess.DEVNULL, stdout=log, stderr=log, env=environment
         )
-        reader = _LogReader(listener)
+        reader = _Reader(listener, events)
         try:
             while child.poll() is None:
                 check_cancel()
@@ -58,24 +60,27 @@ def run_child(
         raise FewStepError(reader.error or f"The trainer ended with code {child.returncode}. From {log_path}:\n{lines}")
 
 
-class _LogReader:
-    def __init__(self, listener: Listener) -> None:
+class _Reader:
+    def __init__(self, listener: Listener, events: Path) -> None:
         self.listener, self.unfinished, self.training = listener, b"", False
+        self.events, self.offset = events, 0
         self.recent: deque[str] = deque(maxlen=20)
         self.error: str | None = None
 
-    def feed(self, data: bytes) -> None:
-        *lines, self.unfinished = (self.unfinished + data).replace(b"\r", b"\n").split(b"\n")
-        for line in filter(None, (line.decode(errors="replace").strip() for line in lines)):
-            if line.startswith(EVENT):
-                event = json.loads(line.removeprefix(EVENT))
-                self.error = event.get("error")
-                self.training = event.get("step") != event.get("steps")
-                self.listener(event)
-            else:
-                self.recent.append(line)
-                if not self.training:
-                    self.listener({"text": line})
+    def feed(self, log: bytes) -> None:
+        *lines, self.unfinished = (self.unfinished + log).replace(b"\r", b"\n").split(b"\n")
+        for text in filter(None, (line.decode(errors="replace").strip() for line in lines)):
+            self.recent.append(text)
+            if not self.training:
+                self.listener({"text": text})
+        with self.events.open("rb") as file:
+            file.seek(self.offset)
+            whole_lines = [line for line in file if line.endswith(b"\n")]
+        self.offset += sum(map(len, whole_lines))
+        for event in map(json.loads, whole_lines):
+            self.error = event.get("error")
+            self.training = event.get("step") != event.get("steps")
+            self.listener(event)
 
 
 def _wait_or_kill(child: subprocess.Popen[bytes]) -> None:

@@ -106,22 +106,21 @@ class FewStepTrain(io.ComfyNode):
             settings.setdefault("device", "cpu")
         comfy.model_management.unload_all_models()
         comfy.model_management.soft_empty_cache()
-        bar = comfy.utils.ProgressBar(1)
+        bar, folder = comfy.utils.ProgressBar(1), Path(settings["output"])
 
         def show(event: dict[str, Any]) -> None:
             if "text" in event:
                 show_text(cls, event["text"])
             if "step" in event:
-                preview = (
-                    ("JPEG", Image.open(event["preview"]).convert("RGB"), PREVIEW_SIDE) if "preview" in event else None
-                )
+                # An event names no file, so only this run's own previews can reach the client.
+                path = folder / "previews" / f"{int(event['step']):07}.png"
+                preview = ("JPEG", Image.open(path).convert("RGB"), PREVIEW_SIDE) if "preview" in event else None
                 bar.update_absolute(event["step"], event["steps"], preview)
 
         comfyui = Path(folder_paths.__file__).resolve().parent
         run_child(
             settings, comfyui, input_folder(), show, comfy.model_management.throw_exception_if_processing_interrupted
         )
-        folder = Path(settings["output"])
         name = install_adapter(folder / ADAPTER_NAME, output_name)
         show_text(cls, f"Saved as loras/{name}")
         return io.NodeOutput(name, torch.from_numpy(np.array(Image.open(folder / PICTURE_NAME)))[None] / 255)

@@ -45,7 +45,8 @@ class Monitor:
             self.board.add_scalar(name, value, self.step)
         event: dict[str, Any] = {"step": self.step, "steps": self.config.steps}
         if self.config.preview_every and self.step % self.config.preview_every == 0:
-            event["preview"] = self._write_preview()
+            self._write_preview()
+            event["preview"] = True
         due = "preview" in event or self.step == self.config.steps or time.monotonic() > self.last_event + EVENT_SECONDS
         if self.listener and due:
             left = tqdm.format_interval((self.config.steps - self.step) / (self.bar.format_dict["rate"] or 1))
@@ -53,10 +54,9 @@ class Monitor:
             self.listener(event | {"text": "\n".join(parts)})
             self.last_event = time.monotonic()
 
-    def _write_preview(self) -> str:
+    def _write_preview(self) -> None:
         picture, path = self.preview(), self.config.folder / "previews" / f"{self.step:07}.png"
         path.parent.mkdir(exist_ok=True)
         with replacing(path) as scratch:
             picture.save(scratch, "PNG")
         self.board.add_image("preview", np.array(picture), self.step, dataformats="HWC")
-        return str(path)
