@@ -2,49 +2,40 @@
 
 import io
 import json
+import os
 import struct
 import tarfile
 import zlib
-from collections import Counter
 
 import numpy as np
 import pytest
-import torch
+from checked_data import captions, checked
 from data_folders import CAPTIONS, picture, write_clean
 from fewstep.errors import FewStepError
-from fewstep.training.config_file import build_config
-from fewstep.training.data.dataset import Dataset
 from fewstep.training.data.images import open_picture
 from fewstep.training.data.order import Order
 from fewstep.training.data.sources import Blob
 from fewstep.training.data.text import decode
-from PIL import Image
+from PIL import Image, ImageOps
 
 
-def write_messy(folder, captions=CAPTIONS):
+def write_messy(folder):
     inner = folder / "1_things"
     (folder / "__MACOSX").mkdir(parents=True)
     inner.mkdir()
     sideways = Image.Exif()
     sideways[0x0112] = 6
     picture(0).transpose(Image.Transpose.ROTATE_90).save(inner / "Z photo.v2.PNG", exif=sideways)
-    (inner / "z PHOTO.v2.TXT").write_bytes(f"{captions[0]}\r\n".encode("cp1252"))
+    (inner / "z PHOTO.v2.TXT").write_bytes(f"{CAPTIONS[0]}\r\n".encode("cp1252"))
     junk_under_alpha = np.array(picture(1).convert("RGBA"))
     junk_under_alpha[:8] = (12, 200, 7, 0)
     Image.fromarray(junk_under_alpha).save(inner / "b.png")
-    (inner / "b.png.txt").write_bytes(captions[1].encode("utf-16"))
+    (inner / "b.png.txt").write_bytes(CAPTIONS[1].encode("utf-16"))
     picture(2).save(folder / "a.WEBP", lossless=True)
-    (folder / "a.caption").write_bytes(f"\n  {captions[2]}\n\n".encode("utf-8-sig"))
+    (folder / "a.caption").write_bytes(f"\n  {CAPTIONS[2]}\n\n".encode("utf-8-sig"))
     for stray in ("Thumbs.db", ".DS_Store", "._a.WEBP", "__MACOSX/b.png", "notes.pdf"):
         (folder / stray).write_bytes(b"\0junk")
     return folder
-
-
-def checked(data, **settings):
-    values = {"method": "flash", "model": "m", "data": str(data), "output": "o", "resolution": 64} | settings
-    dataset = Dataset(build_config(values), ":memory:", "v1")
-    dataset.check(quiet=True)
-    return dataset
 
 
 @pytest.fixture
@@ -71,7 +62,7 @@ def test_a_messy_folder_trains_the_same_adapter(tmp_path, make_trainer):
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "cp1252"])
-@pytest.mark.parametrize("text", [*CAPTIONS, "é", "a", "naïve œuvre — 5°", ""])
+@pytest.mark.parametrize("text", [*CAPTIONS, "é", "a", "naïve œuvre — 5°", "", "„Größe ß“", "ação «é» hää"])
 def test_encodings_read_alike(text, encoding):
     assert decode(text.encode(encoding)) == text
 
@@ -176,31 +167,6 @@ def test_data_that_cannot_teach_is_refused(clean, tmp_path):
         checked(clean)
 
 
-def test_the_cache_encodes_once_and_follows_changes(clean, tmp_path):
-    calls = Counter()
-
-    class Encoder:
-        def encode_text(self, caption):
-            calls["text"] += 1
-            return {"length": torch.tensor(len(caption))}
-
-        def encode_pictures(self, pictures):
-            calls["pictures"] += 1
-            return {"latent": pictures["image"].mean()}
-
-    def encode(version):
-        calls.clear()
-        dataset = Dataset(checked(clean).config, tmp_path / "cache.sqlite", version)
-        dataset.check(quiet=True)
-        dataset.encode(Encoder())
-        return calls["text"], calls["pictures"]
-
-    assert [encode("v1"), encode("v1")] == [(4, 3), (0, 0)]
-    picture(9).save(clean / "0.png")
-    (clean / "1.txt").write_text("new")
-    assert [encode("v1"), encode("v2")] == [(1, 1), (4, 3)]
-
-
 def test_buckets_follow_the_shape(clean):
     picture(7, (40, 71)).save(clean / "tall.png")
     assert {size: len(items) for size, items in checked(clean, resolution=1024).buckets().items()} == {
@@ -217,3 +183,150 @@ def test_an_epoch_sees_every_item_and_processes_share_it_out(seed):
     assert {item for batch in batches for item in batch} == set(range(1, 21))
     assert all(any(set(batch) <= set(bucket) for bucket in buckets) for batch in batches)
     assert first.items(50) == Order(buckets, 3, seed, 0, 2).items(50)
+
+
+def test_digests_are_those_that_format_1_saved(tmp_path):
+    """The values come from the first release. The shapes sort one way by bucket and another by size."""
+    for number, size in enumerate([(52, 76), (50, 75), (40, 96), (44, 88), (45, 88), (76, 52), (75, 50), (9, 9)] * 2):
+        Image.new("RGB", size, (number, 0, 0)).save(tmp_path / f"{number}.png")
+        (tmp_path / f"{number}.txt").write_text(f"café {number}", encoding="utf-8")
+    assert checked(tmp_path, resolution=1024).digest() == "16 items, b3fbd9620f082b8a"
+    assert checked(tmp_path / "0.txt").digest() == "1 items, ec499de776743299"
+
+
+@pytest.mark.parametrize("size", [(832, 1216), (1216, 832), (896, 1152), (768, 1344), (704, 1408), (1536, 640)])
+@pytest.mark.parametrize("shrink", [1, 4])
+def test_a_picture_of_a_native_shape_is_not_cropped(tmp_path, size, shrink):
+    Image.new("RGB", (size[0] // shrink, size[1] // shrink)).save(tmp_path / "a.png")
+    assert list(checked(tmp_path, resolution=1024, task="upscale").buckets()) == [size]
+
+
+def test_an_image_takes_the_nearest_of_the_given_sizes(clean):
+    assert checked(clean, sizes=[(64, 64), (80, 48), (48, 80)]).buckets() == {(80, 48): range(1, 4)}
+
+
+@pytest.mark.parametrize("name", ["100_FUJI", "101_PANA", "512_crops", "128_Crops", "768_portraits", "12_2024"])
+def test_other_numbered_folders_are_not_kohyas(clean, name):
+    (clean / name).mkdir()
+    picture(5).save(clean / name / "a.png")
+    dataset = checked(clean)
+    assert (len(dataset), dataset.findings.uncaptioned) == (4, [str(clean / name / "a.png")])
+
+
+def test_side_files_of_other_trainers_are_not_pictures(clean):
+    expected = checked(clean).digest()
+    picture(5).save(clean / "0.mask.png")
+    with_mask = checked(clean, task="inpaint").digest()
+    (clean / "0.mask.png").rename(clean / "0-masklabel.png")
+    (clean / "_controls").mkdir()
+    for name in ("0-condlabel.png", "_controls/0.depth.jpg"):
+        picture(6).save(clean / name)
+    assert (checked(clean).digest(), checked(clean, task="inpaint").digest()) == (expected, with_mask)
+
+
+@pytest.mark.parametrize(("output", "written"), [("run", "run"), (".", "."), ("new", "earlier")])
+def test_a_runs_own_pictures_are_not_data(clean, output, written):
+    expected = checked(clean).digest()
+    (clean / written / "previews").mkdir(parents=True)
+    for name in ("previews/0000250.png", "comparison.png"):
+        picture(5).save(clean / written / name)
+    if output != written:
+        (clean / written / "state.safetensors").touch()
+    assert checked(clean, output=str(clean / output)).digest() == expected
+
+
+@pytest.mark.parametrize("orientation", range(1, 9))
+@pytest.mark.parametrize("suffix", ["jpg", "png", "tif", "webp"])
+def test_every_orientation_is_pillows(tmp_path, orientation, suffix):
+    exif = Image.Exif()
+    exif[0x0112] = orientation
+    picture(0).save(path := tmp_path / f"a.{suffix}", exif=exif)
+    with path.open("rb") as file:
+        assert np.array_equal(open_picture(Blob.of_file(path)), ImageOps.exif_transpose(Image.open(file)))
+
+
+@pytest.mark.filterwarnings("ignore:Corrupt EXIF")
+def test_odd_exif_data_does_not_stop_a_picture(tmp_path):
+    orientation, resolution_as_text = struct.pack("<HHII", 0x112, 3, 1, 6), struct.pack("<HHI4s", 0x11A, 2, 3, b"72")
+    exif = b"Exif\0\0II*\0" + struct.pack("<IH", 8, 2) + orientation + resolution_as_text + bytes(4)
+    picture(0).save(tmp_path / "a.jpg", exif=exif)
+    assert open_picture(Blob.of_file(tmp_path / "a.jpg")).size == (32, 48)
+    for junk in (b"junk, not a TIFF header", b"II*\0", b"II*\0\xff\xff\xff\x7f"):
+        picture(0).save(tmp_path / "a.png", exif=junk)
+        assert np.array_equal(open_picture(Blob.of_file(tmp_path / "a.png")), picture(0))
+
+
+def test_float_depth_maps_keep_their_greys(tmp_path):
+    def greys(*values):
+        Image.fromarray(np.array([values], np.float32)).save(tmp_path / "d.tif")
+        return np.asarray(open_picture(Blob.of_file(tmp_path / "d.tif")))[0, :, 0].tolist()
+
+    assert greys(0, 0.7, 1.01) == greys(0, 178, 255) == [0, 178, 255]
+    for values in ((0.5, 7.25), (0, np.nan)):
+        with pytest.raises(FewStepError, match="Scale them"):
+            greys(*values)
+
+
+def test_a_list_in_a_cell_is_several_captions(clean):
+    (clean / "metadata.jsonl").write_text('{"file_name": "0.png", "text": ["bag", "coat"]}')
+    assert (len(checked(clean)), captions(clean)) == (2, ["bag", "coat"])
+
+
+def test_pictures_below_a_table_that_it_leaves_out_are_named(clean):
+    (clean.parent / "metadata.csv").write_text("file_name,text\nclean/0.png,a\nclean/2.png,b")
+    assert checked(clean.parent).findings.skipped == [str(clean / "1.png")]
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "message"),
+    [
+        ("metadata.csv", b"file_name,label\n0.png,a", "text or caption or prompt. It has file_name, label"),
+        ("metadata.jsonl", b'{"file_name": "0.png", "label": "a"}', "text or caption or prompt"),
+        ("metadata.jsonl", b'{"file_name": "0.png", "text": {"en": "a"}}', "line 1: a caption must be text"),
+        ("metadata.jsonl", b'{"file_name": "0.png", "text": "a \\ud83d"}', "line 1: .*half an emoji"),
+        ("0.json", b'{"caption": "a \\ud83d"}', "0.json: .*half an emoji"),
+        ("0.txt", "一只红色的包".encode("gbk"), "0.txt: .*UTF-8"),
+        ("0.txt", "a 包".encode("gbk"), "0.txt: .*UTF-8"),
+        ("0.txt", "красная сумка".encode("cp1251"), "0.txt: .*UTF-8"),
+        ("0.txt", "赤いバッグ".encode("shift_jis"), "0.txt: .*UTF-8"),
+        ("0.txt", "빨간 가방".encode("euc_kr"), "0.txt: .*UTF-8"),
+        ("0.txt", "cafés\n".encode() + "cafés".encode("cp1252"), "0.txt: .*UTF-8"),
+        ("0.txt", b"bag\n" + "coat".encode("utf-16-le"), "0.txt: .*UTF-8"),
+    ],
+    ids=lambda value: ascii(value)[:20],
+)
+def test_a_caption_that_would_be_misread_names_its_file(clean, name, content, message):
+    (clean / "0.txt").unlink()
+    (clean / name).write_bytes(content)
+    with pytest.raises(FewStepError, match=message):
+        checked(clean)
+
+
+def test_an_unreadable_folder_is_named(clean, monkeypatch):
+    def listdir(folder, real=os.listdir):
+        """Permissions do not bind root, who runs the tests in containers."""
+        if folder != clean:
+            raise PermissionError(13, "Permission denied")
+        return real(folder)
+
+    monkeypatch.setattr(os, "listdir", listdir)
+    (clean / "lost+found").mkdir()
+    assert checked(clean).findings.skipped == [str(clean / "lost+found")]
+    (clean / "private").mkdir()
+    with pytest.raises(FewStepError, match="private: Permission denied"):
+        checked(clean)
+
+
+def test_many_problems_are_counted(clean):
+    (clean / "metadata.csv").write_text("file_name,text\n" + "".join(f"gone{n}.png,a\n" for n in range(500)))
+    with pytest.raises(FewStepError, match=r"(?s)gone0.png.*gone19.png does not exist\n  and 480 more$"):
+        checked(clean)
+
+
+@pytest.mark.parametrize("name", ["a.txt", "a.csv", "a.jsonl", "a.json"])
+def test_a_huge_list_is_refused_unread(tmp_path, name):
+    (tmp_path / name).touch()
+    os.truncate(tmp_path / name, 2 << 30)
+    with pytest.raises(FewStepError, match=f"{name}: .*over the limit of 512 MB"):
+        checked(tmp_path / name)
+    (tmp_path / name).unlink()

@@ -1,5 +1,7 @@
 """Reads YAML configs and presets."""
 
+import re
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -7,14 +9,19 @@ import yaml
 
 from ..errors import FewStepError
 from .config import Config, parse_config
-from .data.text import decode
+from .data.samples import Blob
+from .data.text import decode, whole_characters
 
 PRESETS = Path(__file__).resolve().parent.parent / "configs"
 MAX_CONFIG_BYTES = 256 * 1024
 MAX_NESTING = 16
+# The escapes that programs write: a backslash, a quote, a folded line, and a character beyond ASCII.
+MEANT_ESCAPE = re.compile(r'\\(?:[\\"/\s]|u[0-9a-fA-F]{4}|U[0-9a-fA-F]{8}|x[a-fA-F][0-9a-fA-F])')
+BARE_DRIVE = re.compile(r'"[a-zA-Z]:\\(?!\\)')
+NO_SPACE = re.compile(r"^([\w-]{2,}):([^\s:]+)[ \t\r]*$", re.MULTILINE)
 
 
-def parse_yaml(text: str, origin: str) -> Any:
+def parse_yaml(text: str, origin: str, top_key: Callable[[str], str] = str) -> Any:
     """Scalars stay text for the config's own types to read, so `1e-4`, `no` and `007` mean what was typed."""
     if len(text) > MAX_CONFIG_BYTES:
         raise FewStepError(f"{origin} is over the limit of {MAX_CONFIG_BYTES // 1024} KB for a config.")
@@ -26,30 +33,42 @@ def parse_yaml(text: str, origin: str) -> Any:
                 raise FewStepError(f"{origin} nests deeper than the limit of {MAX_NESTING} levels.")
             if isinstance(event, yaml.AliasEvent):
                 raise FewStepError(f"{origin} uses the YAML alias *{event.anchor}. Write the value out.")
-        return _plain(yaml.compose(text, yaml.BaseLoader), text, origin)
+        return _plain(yaml.compose(text, yaml.BaseLoader), text, origin, top_key)
     except yaml.YAMLError as error:
+        _require_spaces(text, origin)
         raise FewStepError(
             f"{origin} is not valid YAML: {error}\nIndent with spaces, and put a Windows path in single quotes or none."
         ) from None
 
 
-def _plain(node: yaml.Node | None, text: str, origin: str) -> Any:
+def _require_spaces(text: str, origin: str) -> None:
+    """YAML takes `lr:1e-4` for a word, and blames the next line."""
+    if match := NO_SPACE.search(text):
+        line = text.count("\n", 0, match.start()) + 1
+        raise FewStepError(f"{origin}, line {line}: put a space after the colon, as in `{match[1]}: {match[2]}`.")
+
+
+def _plain(node: yaml.Node | None, text: str, origin: str, read_key: Callable[[str], str] = str) -> Any:
+    """Only the outermost keys go through `read_key`: those further in are the names of files."""
     if isinstance(node, yaml.SequenceNode):
         return [_plain(item, text, origin) for item in node.value]
     if isinstance(node, yaml.MappingNode):
         values = {}
         for key_node, value in node.value:
-            key = config_key(str(key_node.value))
+            key = read_key(str(key_node.value))
             if key in values:
                 raise FewStepError(f"{origin} sets {key} twice (line {key_node.start_mark.line + 1}). Keep one.")
             values[key] = _plain(value, text, origin)
         return values
     if not isinstance(node, yaml.ScalarNode) or (node.style is None and node.value in ("", "~", "null")):
         return None
-    if node.style == '"' and any(character in node.value for character in "\0\a\b\t\n\v\f\r\x1b\x85\u2028\u2029"):
-        typed = text[node.start_mark.index : node.end_mark.index]
+    typed = text[node.start_mark.index : node.end_mark.index]
+    if node.style == '"' and ("\\" in MEANT_ESCAPE.sub("", typed) or BARE_DRIVE.match(typed) or "\0" in node.value):
         raise FewStepError(f"{origin}: in double quotes the backslashes of {typed} are escapes. Use single quotes.")
-    return node.value
+    try:
+        return whole_characters(node.value)
+    except FewStepError as error:
+        raise FewStepError(f"{origin}, line {node.start_mark.line + 1}: {error}.") from None
 
 
 def config_key(name: str) -> str:
@@ -57,8 +76,9 @@ def config_key(name: str) -> str:
 
 
 def parse_settings(text: str, origin: str) -> dict[str, Any]:
-    values = parse_yaml(text, origin) or {}
+    values = parse_yaml(text, origin, config_key) or {}
     if not isinstance(values, dict):
+        _require_spaces(text, origin)
         raise FewStepError(f"{origin} must hold `key: value` lines.")
     return values
 
@@ -66,8 +86,11 @@ def parse_settings(text: str, origin: str) -> dict[str, Any]:
 def read_settings(path: Path) -> dict[str, Any]:
     if not path.is_file():
         raise FewStepError(f"There is no config file at {path.resolve()}.")
-    with path.open("rb") as file:
-        return parse_settings(decode(file.read(4 * MAX_CONFIG_BYTES + 4)), str(path))
+    try:
+        text = decode(Blob.of_file(path).read(MAX_CONFIG_BYTES))
+    except (OSError, FewStepError) as error:
+        raise FewStepError(f"{path}: {error}.") from None
+    return parse_settings(text, str(path))
 
 
 def build_config(values: dict[str, Any]) -> Config:

@@ -1,31 +1,38 @@
-"""The checked data and its encodings. Both live in SQLite, so memory does not grow with the data."""
+"""The checked data and its encodings. Both live in SQLite, so that millions of items fit."""
 
 import hashlib
 import json
+import logging
 import os
 import sqlite3
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
+from PIL import Image
 from safetensors.torch import load, save
 from torch import Tensor
 from tqdm import tqdm
 
 from ...errors import FewStepError
 from ..config import Config
-from .images import TASK_COMPANIONS, TASKS_THAT_NEED_FILES, Size, bucket_for, open_picture, task_pictures
-from .sources import Blob, Findings, Sample, Scanner
+from .cache import Cache
+from .images import TASK_COMPANIONS, TASKS_THAT_NEED_FILES, open_picture, task_pictures
+from .samples import BAD_FILE, Blob, Findings, Sample, Size
+from .sizes import bucket_for, nearest_in_shape, size_for
+from .sources import Scanner
 
+log = logging.getLogger("fewstep")
 Tensors = dict[str, Tensor]
 
 # Samples are ordered by content, so names, folders and file formats make no difference to a run.
-SCHEMA = """
-CREATE TABLE IF NOT EXISTS seen (stamp TEXT PRIMARY KEY, content TEXT, width INT, height INT);
-CREATE TABLE IF NOT EXISTS encoded (key TEXT PRIMARY KEY, tensors BLOB);
-CREATE TEMP TABLE found (width INT, height INT, content TEXT, caption TEXT, pictures TEXT);
-"""
-ORDER = "CREATE TEMP TABLE samples AS SELECT * FROM found ORDER BY width, height, content, caption; DROP TABLE found"
+SCHEMA = "CREATE TABLE found (width, height, bucket_width, bucket_height, content, caption, pictures)"
+ORDER = "CREATE TABLE samples AS SELECT * FROM found ORDER BY width, height, content, caption; DROP TABLE found"
+NEGATIVE = 0
+"""Stands for the negative prompt among the items, which are numbered from 1."""
+ENTRIES_MEASURED = 8
 
 
 class Encoder(Protocol):
@@ -40,37 +47,72 @@ class Encoder(Protocol):
     def encode_pictures(self, pictures: Tensors) -> Tensors: ...
 
 
+class Missing(NamedTuple):
+    """The captions or the images that the cache lacks: an item for each, and what encodes it and returns its bytes."""
+
+    label: str
+    items: list[int]
+    encode: Callable[[int], int]
+
+    def measure(self) -> tuple[int, list[int]]:
+        """Encodes a few from all over. Returns the bytes that all will take, and the items that are left."""
+        few = self.items[:: len(self.items) // ENTRIES_MEASURED + 1]
+        return sum(map(self.encode, few)) * len(self.items) // len(few), [n for n in self.items if n not in few]
+
+
 def _digest(*parts: object) -> str:
     return hashlib.sha256(repr(parts).encode()).hexdigest()[:32]
 
 
+def _pixels(picture: Image.Image) -> tuple[str, int, int]:
+    return (hashlib.sha256(picture.tobytes()).hexdigest()[:32], *picture.size)
+
+
+def _amount(count: int) -> str:
+    return tqdm.format_sizeof(count, "B")
+
+
 class Dataset:
-    def __init__(self, config: Config, cache: Path, encoder_version: str) -> None:
-        self.config, self.encoder_version = config, encoder_version
+    """With `sizes`, each prompt is an item at every size, and each image takes the size nearest in shape."""
+
+    def __init__(self, config: Config, cache: Path, encoder_version: str, sizes: Iterable[Size] = ()) -> None:
+        self.config, self.encoder_version, self.sizes = config, encoder_version, sorted(set(sizes))
         self.findings = Findings()
-        self.db = sqlite3.connect(cache, timeout=600)
-        self.db.executescript(SCHEMA)
+        self.cache = Cache(cache)
+        self.db = self.cache.db
+        # A private, temporary file. A query on the shared one would lock other runs out while it is read.
+        self._samples = sqlite3.connect("")
+        self._samples.execute(SCHEMA)
+
+    def close(self) -> None:
+        self._samples.close()
+        self.db.close()
 
     def check(self, confine_to: Path | None = None, quiet: bool = False) -> None:
         """Reads every file, then stops with all the problems at once."""
-        findings, data = self.findings, Path(self.config.data).expanduser()
-        for sample in tqdm(Scanner(findings, confine_to).scan(data), "Checking data", unit=" items", disable=quiet):
-            self._add(sample)
-        self.db.executescript(ORDER)
-        if findings.problems:
-            raise FewStepError("Fix or remove these, then run again:\n  " + "\n  ".join(findings.problems))
+        config, data = self.config, Path(self.config.data).expanduser()
+        scanner, needs_text = Scanner(self.findings, confine_to, config.folder), config.task != "upscale"
+        samples = scanner.scan_for_text(data) if needs_text else scanner.scan(data)
+        with self._keeping_work():
+            for sample in tqdm(samples, "Checking data", unit=" items", disable=quiet):
+                self._add(sample)
+        self._samples.executescript(ORDER)
+        self.findings.stop_on_problems()
         if not len(self):
+            skipped = ", ".join(self.findings.skipped[:5]) or "nothing"
             raise FewStepError(
-                f"data: found no images or prompts in {data}. For prompts alone, name the .txt file itself."
+                f"data: found no images or prompts in {data} (skipped: {skipped}). "
+                "For a .json file of prompts, name the file itself. A PNG holds a prompt only as ComfyUI saved it."
             )
-        if not self.has_images and (
-            self.config.method == "flow" or self.config.from_scratch or self.config.task != "text"
-        ):
+        if self._one("SELECT count(DISTINCT content = '') FROM samples") > 1:
+            raise FewStepError(f"data: {data} holds both images and a table of prompts. Name one of them as data.")
+        if not self.has_images and (config.method == "flow" or config.from_scratch or config.task != "text"):
             raise FewStepError(
-                "data: method flow, from_scratch and every task but text need images, not prompts alone."
+                "data: method flow, from_scratch and every task but text need images, not prompts alone. "
+                "Name a folder of images, each with its caption in a .txt file of the same name."
             )
-        if self.config.task != "upscale" and not self._one("SELECT count(*) FROM samples WHERE caption != ''"):
-            raise FewStepError(f"data: no image in {data} has a caption. Put a .txt file of the same name beside each.")
+        if needs_text and not self._one("SELECT count(*) FROM samples WHERE caption != ''"):
+            raise FewStepError(f"data: no image in {data} has a caption. {self.findings.caption_advice}")
 
     def __len__(self) -> int:
         return self._one("SELECT count(*) FROM samples")
@@ -80,49 +122,53 @@ class Dataset:
         return bool(self._one("SELECT content != '' FROM samples LIMIT 1"))
 
     def digest(self) -> str:
-        digest = hashlib.sha256()
-        for row in self.db.execute("SELECT content, caption FROM samples ORDER BY rowid"):
+        """Saved runs hold this, so its order and its form must never change."""
+        digest = hashlib.sha256(repr(self.sizes).encode() if self.sizes else b"")
+        query = "SELECT content, caption FROM samples ORDER BY bucket_width, bucket_height, content, caption"
+        for row in self._samples.execute(query):
             digest.update(repr(row).encode())
         return f"{len(self)} items, {digest.hexdigest()[:16]}"
 
     def buckets(self) -> dict[Size, range]:
-        rows = self.db.execute("SELECT width, height, min(rowid), max(rowid) FROM samples GROUP BY 1, 2 ORDER BY 1, 2")
-        return {(width, height): range(first, last + 1) for width, height, first, last in rows}
+        query = "SELECT width, height, min(rowid), max(rowid) FROM samples GROUP BY 1, 2 ORDER BY 1, 2"
+        return {(width, height): range(first, last + 1) for width, height, first, last in self._samples.execute(query)}
 
     def captions(self) -> Iterator[str]:
         yield self.config.negative_prompt
-        yield from (caption for (caption,) in self.db.execute("SELECT DISTINCT caption FROM samples"))
+        yield from (caption for (caption,) in self._samples.execute("SELECT DISTINCT caption FROM samples"))
 
-    def encode(self, encoder: Encoder, items: list[int] | None = None) -> None:
-        """Encodes what the cache lacks, of all items or of a few. All text goes first: one encoder at a time."""
-        where = f"WHERE rowid IN ({','.join(map(str, items))})" if items else ""
-        captions = f"SELECT ? UNION SELECT caption FROM samples {where}"
-        for (caption,) in self._progress("Encoding captions", captions, self.config.negative_prompt):
-            self._fill(self._text_key(caption), encoder.encode_text, caption)
-        if self.has_images:
+    def encode(self, encoder: Encoder, items: Iterable[int] | None = None) -> None:
+        """Encodes what the cache lacks, of all items or of some. All text goes first: one encoder at a time."""
+        with self._keeping_work():
+            for missing in self._missing(encoder, items):
+                free = self.cache.free_bytes()
+                needed, rest = missing.measure()
+                plan = f"Encoding {len(missing.items):,} {missing.label} takes about {_amount(needed)}"
+                if needed > free:
+                    raise FewStepError(
+                        f"{plan}, and the disk of {self.cache.path} has {_amount(free)} free. "
+                        "Free some space, set cache to a folder on another disk, or use less data."
+                    )
+                log.info("%s in %s.", plan, self.cache.path)
+                for number in tqdm(rest, f"Encoding {missing.label}", delay=1):
+                    missing.encode(number)
 
-            def encode_row(width: int, height: int, content: str, pictures: str) -> Tensors:
-                blobs = {kind: Blob(*blob) for kind, blob in json.loads(pictures).items()}
-                return encoder.encode_pictures(task_pictures(blobs, (width, height), self.config.task, content))
-
-            for row in self._progress(
-                "Encoding images", f"SELECT width, height, content, pictures FROM samples {where}"
-            ):
-                self._fill(self._picture_key(*row[:3]), encode_row, *row)
-        self.db.commit()
+    def disk_needed(self, encoder: Encoder, items: Iterable[int] | None = None) -> int:
+        """About how many bytes `encode` would add to the cache, from encoding a few."""
+        with self._keeping_work():
+            return sum(missing.measure()[0] for missing in self._missing(encoder, items))
 
     def text(self, caption: str) -> Tensors:
-        return self._read(self._text_key(caption))
+        return self._read(self._text_key(caption), f"the caption {caption[:80]!r}")
 
     def item(self, number: int) -> tuple[str, Size, Tensors]:
         """An item's caption, its size in pixels, and its encoded pictures."""
-        query = "SELECT width, height, content, caption FROM samples WHERE rowid = ?"
-        width, height, content, caption = self.db.execute(query, (number,)).fetchone()
-        return caption, (width, height), self._read(self._picture_key(width, height, content)) if content else {}
+        caption, size, content, blobs = self._row(number)
+        return caption, size, self._read(self._picture_key(size, content), blobs["image"].name) if content else {}
 
     def _add(self, sample: Sample) -> None:
         config = self.config
-        size, content, pictures = (config.resolution, config.resolution), "", {}
+        shape, content, pictures = sample.shape or (1, 1), "", {}
         if sample.pictures:
             name, companions = sample.pictures["image"].name, TASK_COMPANIONS[config.task]
             pictures = {kind: sample.pictures[kind] for kind in ("image", *companions) if kind in sample.pictures}
@@ -133,52 +179,89 @@ class Dataset:
                     if kind not in pictures
                 ]
             seen = {kind: self._inspect(blob) for kind, blob in pictures.items()}
-            size = bucket_for(seen["image"][1:], config.resolution, config.aspect_buckets)
-            content = _digest(seen)
+            shape, content = seen["image"][1:], _digest(seen)
             if not sample.caption:
                 self.findings.uncaptioned.append(name)
-        row = (*size, content, sample.caption, json.dumps(pictures))
-        self.db.executemany("INSERT INTO found VALUES (?, ?, ?, ?, ?)", [row] * sample.repeats)
+        bucket = bucket_for(shape, config.resolution, config.aspect_buckets)
+        sizes: Sequence[Size] = self.sizes or [size_for(shape, config.resolution, config.aspect_buckets)]
+        for size in [nearest_in_shape(shape, sizes)] if pictures else sizes:
+            row = (*size, *bucket, content, sample.caption, json.dumps(pictures))
+            self._samples.executemany("INSERT INTO found VALUES (?, ?, ?, ?, ?, ?, ?)", [row] * sample.repeats)
 
     def _inspect(self, blob: Blob) -> tuple[str, int, int]:
         """A digest of a picture's pixels, and its size. An unchanged file is decoded only once."""
-        try:
+        with self.findings.blaming(blob.name):
             status = os.stat(blob.path)
             stamp = _digest(
                 os.path.abspath(blob.path), blob.offset, status.st_size, status.st_mtime_ns, status.st_ctime_ns
             )
-            if known := self.db.execute("SELECT content, width, height FROM seen WHERE stamp = ?", (stamp,)).fetchone():
-                return known
-            picture = open_picture(blob)
-        except (OSError, ValueError, SyntaxError, EOFError) as error:
-            self.findings.problems.append(f"{blob.name}: {error}")
-            return "", 1, 1
-        found = (hashlib.sha256(picture.tobytes()).hexdigest()[:32], *picture.size)
-        self.db.execute("INSERT OR REPLACE INTO seen VALUES (?, ?, ?, ?)", (stamp, *found))
-        return found
+            if not (known := self.cache.get(stamp)):
+                self.cache.put(stamp, known := json.dumps(_pixels(open_picture(blob))).encode())
+            return tuple(json.loads(known))
+        return "", 1, 1
 
-    def _one(self, query: str, *values: object) -> int:
-        return self.db.execute(query, values).fetchone()[0]
+    def _one(self, query: str) -> int:
+        return self._samples.execute(query).fetchone()[0]
 
-    def _progress(self, label: str, query: str, *values: object) -> Iterable[tuple]:
-        bar = tqdm(
-            self.db.execute(query, values), label, self._one(f"SELECT count(*) FROM ({query})", *values), delay=1
-        )
-        for count, row in enumerate(bar, 1):
-            yield row
-            if count % 256 == 0:
-                self.db.commit()
+    def _row(self, number: int) -> tuple[str, Size, str, dict[str, Blob]]:
+        if number == NEGATIVE:
+            return self.config.negative_prompt, (0, 0), "", {}
+        query = "SELECT caption, width, height, content, pictures FROM samples WHERE rowid = ?"
+        caption, width, height, content, pictures = self._samples.execute(query, (number,)).fetchone()
+        return caption, (width, height), content, {kind: Blob(*blob) for kind, blob in json.loads(pictures).items()}
 
     def _text_key(self, caption: str) -> str:
         return _digest(self.encoder_version, caption)
 
-    def _picture_key(self, width: int, height: int, content: str) -> str:
-        return _digest(self.encoder_version, self.config.task, width, height, content)
+    def _picture_key(self, size: Size, content: str) -> str:
+        return _digest(self.encoder_version, self.config.task, *size, content)
 
-    def _fill(self, key: str, encode: Callable[..., Tensors], *inputs: object) -> None:
-        if not self._one("SELECT count(*) FROM encoded WHERE key = ?", key):
-            tensors = {name: tensor.detach().cpu().contiguous().clone() for name, tensor in encode(*inputs).items()}
-            self.db.execute("INSERT OR REPLACE INTO encoded VALUES (?, ?)", (key, save(tensors)))
+    @contextmanager
+    def _keeping_work(self) -> Iterator[None]:
+        try:
+            yield
+        finally:
+            self.cache.write()
 
-    def _read(self, key: str) -> Tensors:
-        return load(self.db.execute("SELECT tensors FROM encoded WHERE key = ?", (key,)).fetchone()[0])
+    def _missing(self, encoder: Encoder, items: Iterable[int] | None) -> Iterator[Missing]:
+        texts: dict[str, int] = {}
+        pictures: dict[str, int] = {}
+        for number in [NEGATIVE, *(range(1, len(self) + 1) if items is None else sorted(items))]:
+            caption, size, content, _ = self._row(number)
+            texts.setdefault(self._text_key(caption), number)
+            if content:
+                pictures.setdefault(self._picture_key(size, content), number)
+        for label, keys, encode in (("captions", texts, self._encode_text), ("images", pictures, self._encode_image)):
+            checked = tqdm(keys.items(), f"Checking cached {label}", delay=1)
+            if lacking := [number for key, number in checked if self.cache.get(key) is None]:
+                yield Missing(label, lacking, partial(encode, encoder))
+
+    def _encode_text(self, encoder: Encoder, number: int) -> int:
+        caption = self._row(number)[0]
+        fault = f"The text encoder gave NaN or infinite values for {caption[:200]!r}. Use another text encoder file."
+        return self._store(self._text_key(caption), encoder.encode_text(caption), fault)
+
+    def _encode_image(self, encoder: Encoder, number: int) -> int:
+        _, size, content, blobs = self._row(number)
+        changed = f"{' or '.join(blob.name for blob in blobs.values())} changed or vanished after it was checked."
+        try:
+            opened = {kind: open_picture(blob) for kind, blob in blobs.items()}
+        except BAD_FILE as error:
+            raise FewStepError(f"{changed} Run again. ({error})") from error
+        if _digest({kind: _pixels(picture) for kind, picture in opened.items()}) != content:
+            raise FewStepError(f"{changed} Run again.")
+        encoded = encoder.encode_pictures(task_pictures(opened, size, self.config.task, content))
+        fault = f"The VAE gave NaN or infinite values for {blobs['image'].name}. Use another VAE, or remove the image."
+        return self._store(self._picture_key(size, content), encoded, fault)
+
+    def _store(self, key: str, tensors: Tensors, fault: str) -> int:
+        tensors = {name: tensor.detach().cpu().contiguous().clone() for name, tensor in tensors.items()}
+        if not all(tensor.isfinite().all() for tensor in tensors.values()):
+            raise FewStepError(fault)
+        self.cache.put(key, entry := save(tensors))
+        return len(entry)
+
+    def _read(self, key: str, name: str) -> Tensors:
+        if (entry := self.cache.get(key)) is None:
+            raise FewStepError(f"{self.cache.path} has no sound entry for {name}. Run again, and it is encoded anew.")
+        return load(entry)

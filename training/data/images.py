@@ -1,21 +1,31 @@
-"""Reads pictures as a viewer shows them, fits them to buckets, and makes the companions that a task lacks."""
+"""Reads pictures as a viewer shows them, fits them to a size, and makes the companions that a task lacks."""
 
 import io
-import math
+import struct
 import warnings
 
 import numpy as np
 import torch
-from PIL import Image, ImageOps
+from PIL import ExifTags, Image, ImageOps
 from torch import Tensor
 
 from ...errors import FewStepError
 from ...samplers.noise import Stream
-from .sources import Blob
+from .samples import BAD_FILE, Blob, Size
 
 MAX_PIXELS = 160_000_000
 MAX_IMAGE_BYTES = 1 << 30
-ASPECTS = (1 / 2, 9 / 16, 2 / 3, 3 / 4, 1, 4 / 3, 3 / 2, 16 / 9, 2)
+# Resizing makes a float picture overshoot a little.
+FLOAT_SLACK = 0.1
+TURNS = {
+    2: Image.Transpose.FLIP_LEFT_RIGHT,
+    3: Image.Transpose.ROTATE_180,
+    4: Image.Transpose.FLIP_TOP_BOTTOM,
+    5: Image.Transpose.TRANSPOSE,
+    6: Image.Transpose.ROTATE_270,
+    7: Image.Transpose.TRANSVERSE,
+    8: Image.Transpose.ROTATE_90,
+}
 FORMATS = ("PNG", "JPEG", "WEBP", "BMP", "TIFF", "GIF", "AVIF")
 TASK_COMPANIONS = {
     "text": (),
@@ -26,8 +36,6 @@ TASK_COMPANIONS = {
     "face_swap": ("mask", "face"),
 }
 TASKS_THAT_NEED_FILES = ("depth", "face_swap")
-
-Size = tuple[int, int]
 
 
 def open_picture(blob: Blob) -> Image.Image:
@@ -45,7 +53,9 @@ def open_picture(blob: Blob) -> Image.Image:
         raise FewStepError("not a readable image") from None
     if picture.width * picture.height > MAX_PIXELS:
         raise too_large
-    picture = ImageOps.exif_transpose(picture)
+    picture = _upright(picture)
+    if picture.mode == "F":
+        picture = Image.fromarray(_float_greys(np.asarray(picture)))
     if picture.mode.startswith("I"):
         # Pillow clips 16-bit greys, the usual format of depth maps, to white.
         picture = Image.fromarray((np.asarray(picture).clip(0, 65535) >> 8).astype(np.uint8))
@@ -54,14 +64,23 @@ def open_picture(blob: Blob) -> Image.Image:
     return picture.convert("RGB")
 
 
-def bucket_for(size: Size, resolution: int, by_aspect: bool) -> Size:
-    """The training size nearest in shape, of about `resolution` squared pixels."""
-    aspect = min(ASPECTS, key=lambda option: abs(math.log(option * size[1] / size[0]))) if by_aspect else 1
-    if aspect == 1:
-        return resolution, resolution
-    unit = 64 if resolution >= 512 else 16
-    width, height = (max(1, round(resolution * side**0.5 / unit)) * unit for side in (aspect, 1 / aspect))
-    return width, height
+def _upright(picture: Image.Image) -> Image.Image:
+    """Not Pillow's exif_transpose, which writes all the EXIF data again and fails on any odd tag."""
+    picture.load()
+    try:
+        turn = TURNS.get(picture.getexif().get(ExifTags.Base.Orientation, 1))
+    except (*BAD_FILE, TypeError, struct.error):
+        # Viewers ignore EXIF data that they cannot read.
+        return picture
+    return picture if turn is None else picture.transpose(turn)
+
+
+def _float_greys(values: np.ndarray) -> np.ndarray:
+    if values.min() >= -FLOAT_SLACK and values.max() <= 1 + FLOAT_SLACK:
+        return (values.astype(np.float64).clip(0, 1) * 255).round().astype(np.uint8)
+    if np.array_equal(values, values.round().clip(0, 255)):
+        return values.astype(np.uint8)
+    raise FewStepError(f"its values run from {values.min():g} to {values.max():g}. Scale them to between 0 and 1")
 
 
 def fit(picture: Image.Image, size: Size) -> Tensor:
@@ -85,14 +104,14 @@ def canny_edges(image: Tensor) -> Tensor:
     return canny(image.movedim(-1, 0)[None], 0.4, 0.8)[1][0].movedim(0, -1).expand(-1, -1, 3)
 
 
-def task_pictures(blobs: dict[str, Blob], size: Size, task: str, name: str) -> dict[str, Tensor]:
+def task_pictures(opened: dict[str, Image.Image], size: Size, task: str, name: str) -> dict[str, Tensor]:
     """The image and the companions of `task`, all at their training size. `name` seeds a random mask."""
     quarter = (size[0] // 4, size[1] // 4)
-    image = open_picture(blobs["image"])
+    image = opened["image"]
     pictures = {"image": fit(image, size)}
     for kind in TASK_COMPANIONS[task]:
-        if kind in blobs:
-            pictures[kind] = fit(open_picture(blobs[kind]), quarter if kind == "lowres" else size)
+        if kind in opened:
+            pictures[kind] = fit(opened[kind], quarter if kind == "lowres" else size)
         elif kind == "lowres":
             pictures[kind] = fit(image, quarter)
         elif kind == "mask":

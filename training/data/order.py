@@ -24,6 +24,10 @@ class Order:
             self._epochs = {**dict(list(self._epochs.items())[-1:]), epoch: self._shuffle(epoch)}
         return self._epochs[epoch][place].tolist()
 
+    def items_read(self, draws: int) -> set[int]:
+        """The items that all the processes together read in their first `draws` draws."""
+        return set(self._shuffle(0)[: draws * self.processes].flatten().tolist())
+
     def _shuffle(self, epoch: int) -> Tensor:
         stream, batches = Stream("order", self.seed, epoch), []
         for bucket in self.buckets:

@@ -1,60 +1,116 @@
-"""Reads the rows of a metadata.jsonl or metadata.csv file."""
+"""Reads the rows of a CSV, TSV, JSONL or JSON file."""
 
 import csv
 import io
 import json
 from collections.abc import Iterator
+from itertools import chain, islice
 from pathlib import Path
 from typing import Any
 
 from ...errors import FewStepError
-from .text import decode
+from .samples import Blob, Findings
+from .text import MAX_LIST_BYTES, decode, tidy
 
+TABLE_SUFFIXES = (".csv", ".tsv", ".jsonl", ".json")
 FILE_COLUMNS = ("file_name", "filename", "file", "image", "image_path", "path")
 CAPTION_COLUMNS = ("text", "caption", "prompt")
+MAX_TITLE_LINES = 1000
+# In a table of one column, commas belong to the prompt.
+NO_SEPARATOR = "\x1f"
+
+Row = dict[str, Any]
+Rows = Iterator[tuple[str, Row]]
 
 
-def lower_keys(row: Any) -> dict[str, Any]:
+def _column_name(name: object) -> str:
+    return "_".join(str(name).lower().split())
+
+
+def lower_keys(row: Any) -> Row:
     if not isinstance(row, dict):
         raise FewStepError("expected a JSON object")
-    return {"_".join(str(key).lower().split()): value for key, value in row.items()}
+    return {_column_name(key): value for key, value in row.items()}
 
 
-def column(row: dict[str, Any], names: tuple[str, ...]) -> str:
-    return next((str(row[name]).strip() for name in names if row.get(name) not in (None, "")), "")
+def _cell(row: Row, names: tuple[str, ...]) -> Any:
+    return next((row[name] for name in names if row.get(name) not in (None, "", [])), "")
 
 
-def table_rows(path: Path, problems: list[str]) -> Iterator[tuple[int, dict[str, Any]]]:
-    lines = io.StringIO(decode(path.read_bytes()), newline=None)
-    if path.suffix.lower() == ".jsonl":
-        for number, line in enumerate(lines, 1):
-            try:
-                if line.strip():
-                    yield number, lower_keys(json.loads(line))
-            except (ValueError, RecursionError) as error:
-                problems.append(f"{path}, line {number}: {error}")
-        return
-    # The header is the first line that names a file column, and the separator is the one that reveals it.
-    for header_line, line in enumerate(lines, 1):
-        for separator in ",;\t|":
+def column(row: Row, names: tuple[str, ...]) -> str:
+    return str(_cell(row, names)).strip()
+
+
+def captions_of(row: Row) -> list[str]:
+    """A cell holds one caption, or a list of them."""
+    cell = _cell(row, CAPTION_COLUMNS)
+    values = [value for value in (cell if isinstance(cell, list) else [cell]) if value is not None]
+    if any(isinstance(value, dict | list) for value in values):
+        raise FewStepError("a caption must be text, or a list of texts")
+    return [caption for value in values if (caption := tidy(str(value)))]
+
+
+def table_rows(path: Path, findings: Findings) -> Rows:
+    """Each row, after the place that a message should name."""
+    with findings.blaming(path):
+        text = decode(Blob.of_file(path).read(MAX_LIST_BYTES))
+        if path.suffix.lower() == ".json":
+            yield from _json_rows(path, json.loads(text), findings)
+        elif path.suffix.lower() == ".jsonl":
+            yield from _jsonl_rows(path, io.StringIO(text, newline=None), findings)
+        else:
+            yield from _csv_rows(path, io.StringIO(text, newline=None), findings)
+
+
+def _json_row(value: Any) -> Row:
+    return {"prompt": value} if isinstance(value, str) else lower_keys(value)
+
+
+def _json_rows(path: Path, document: Any, findings: Findings) -> Rows:
+    entries = lower_keys(document).get("annotations") if isinstance(document, dict) else document
+    if not isinstance(entries, list):
+        raise FewStepError("expected a list of prompts or of rows, or COCO's caption file with its `annotations`")
+    for number, entry in enumerate(entries, 1):
+        with findings.blaming(place := f"{path}, entry {number}"):
+            yield place, _json_row(entry)
+
+
+def _jsonl_rows(path: Path, lines: Iterator[str], findings: Findings) -> Rows:
+    for number, line in enumerate(lines, 1):
+        if line.strip():
+            with findings.blaming(place := f"{path}, line {number}"):
+                yield place, _json_row(json.loads(line))
+
+
+def _headers(lines: list[str]) -> Iterator[tuple[int, list[str], str]]:
+    """Each line that names a column of ours, with its number and the separator that reveals the name."""
+    for number, line in enumerate(lines, 1):
+        for separator in ",;\t|" + NO_SEPARATOR:
             cells = next(csv.reader([line[:4096]], delimiter=separator, skipinitialspace=True), [])
-            header = ["_".join(cell.lower().split()) for cell in cells]
-            if len(header) > 1 and set(header) & set(FILE_COLUMNS):
-                yield from _csv_rows(path, lines, header, separator, header_line, problems)
-                return
-    problems.append(f"{path}: no header with a file column ({', '.join(FILE_COLUMNS)}) and a caption column")
+            header = [_column_name(cell) for cell in cells]
+            known = CAPTION_COLUMNS if separator == NO_SEPARATOR else FILE_COLUMNS + CAPTION_COLUMNS
+            if (len(header) > 1 or separator == NO_SEPARATOR) and set(header) & set(known):
+                yield number, header, separator
 
 
-def _csv_rows(
-    path: Path, lines: Iterator[str], header: list[str], separator: str, header_line: int, problems: list[str]
-) -> Iterator[tuple[int, dict[str, Any]]]:
+def _csv_rows(path: Path, lines: Iterator[str], findings: Findings) -> Rows:
+    top = list(islice(lines, MAX_TITLE_LINES))
+    if not (headers := list(_headers(top))):
+        raise FewStepError(
+            f"no header names a caption column ({', '.join(CAPTION_COLUMNS)}) "
+            f"and, for images, a file column ({', '.join(FILE_COLUMNS)})"
+        )
+    # A title above the table may hold one of the names, but hardly both.
+    full = (found for found in headers if set(found[1]) & {*FILE_COLUMNS} and set(found[1]) & {*CAPTION_COLUMNS})
+    header_line, header, separator = next(full, headers[0])
+    lines = chain(top[header_line:], lines)
     reader = csv.reader(lines, delimiter=separator, skipinitialspace=True, strict=True)
     try:
         for cells in reader:
-            number = header_line + reader.line_num
+            place = f"{path}, line {header_line + reader.line_num}"
             if any(cell.strip() for cell in cells[len(header) :]):
-                problems.append(f"{path}, line {number}: more cells than columns. Put the caption in quotes")
+                findings.problems.append(f"{place}: more cells than columns. Put the caption in quotes")
             elif any(cell.strip() for cell in cells):
-                yield number, dict(zip(header, cells, strict=False))
+                yield place, dict(zip(header, cells + [""] * len(header), strict=False))
     except csv.Error as error:
-        problems.append(f"{path}, line {header_line + reader.line_num}: {error}. Check its quotes")
+        findings.problems.append(f"{path}, line {header_line + reader.line_num}: {error}. Check its quotes")

@@ -1,0 +1,223 @@
+"""Prompts as people keep them."""
+
+import itertools
+import json
+import os
+import random
+import re
+
+import pytest
+import torch
+from checked_data import captions, checked
+from data_folders import picture, write_clean
+from fewstep.errors import FewStepError
+from fewstep.training.data.sources import DEFAULT_PROMPTS
+
+import nodes
+
+PROMPTS = ["a bag, red", "a coat", 'the "OPEN" sign']
+
+
+def write(path, text):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_text(text, encoding="utf-8")
+    return path
+
+
+@pytest.mark.parametrize(
+    ("name", "text"),
+    [
+        ("a.csv", 'prompt\na bag, red\n\na coat\n"the ""OPEN"" sign"'),
+        ("a.CSV", 'My list\nId;Prompt;Negative prompt\n1;a bag, red;ugly\n;;\n2;a coat\n3;the "OPEN" sign;'),
+        ("a.tsv", "Prompt\tCategory\n" + "\n".join(f"{prompt}\tx" for prompt in PROMPTS)),
+        ("a.jsonl", "\n".join(json.dumps({"Text": prompt, "seed": 1}) for prompt in PROMPTS)),
+        ("a.jsonl", "\n".join(map(json.dumps, PROMPTS))),
+        ("a.json", json.dumps(PROMPTS)),
+        (
+            "captions_val2017.json",
+            json.dumps(
+                {
+                    "images": [{"id": 9, "file_name": "9.jpg"}],
+                    "annotations": [{"image_id": 9, "id": 1, "caption": f"{prompt} \n"} for prompt in PROMPTS],
+                }
+            ),
+        ),
+    ],
+)
+def test_a_table_of_prompts_is_its_plain_list(tmp_path, name, text):
+    assert checked(write(tmp_path / name, text)).digest() == "3 items, 75e8b67a24240d58"
+
+
+def test_a_folder_of_text_files(tmp_path):
+    write(tmp_path / "one.TXT", "a bag, red\r\n")
+    write(tmp_path / "more/list.txt", "a __thing__\n")
+    write(tmp_path / "more/table.csv", 'prompt\nthe "OPEN" sign')
+    write(tmp_path / "wildcards/thing.txt", "coat")
+    write(tmp_path / "README.txt", "These are my prompts.")
+    assert captions(tmp_path) == PROMPTS
+    assert checked(tmp_path).findings.skipped == [str(tmp_path / "README.txt")]
+
+
+def test_a_stray_text_file_does_not_replace_uncaptioned_pictures(tmp_path):
+    picture(0).save(tmp_path / "a.png")
+    write(tmp_path / "notes.txt", "shot in May")
+    with pytest.raises(FewStepError, match="has a caption"):
+        checked(tmp_path)
+
+
+def test_a_table_meant_for_images_is_not_taken_for_prompts(tmp_path):
+    folder = write_clean(tmp_path / "set")
+    with pytest.raises(FewStepError, match="line 2: img names an image"):
+        checked(write(folder / "metadata.csv", "img,text\n0.png,a"))
+    write(folder / "metadata.csv", "id,text\n0,a")
+    with pytest.raises(FewStepError, match="no column names the images"):
+        checked(folder)
+    assert captions(folder / "metadata.csv") == ["a"]
+    write(folder / "metadata.csv", "Caption\nfile_name,text\n0.png,a")
+    assert checked(folder / "metadata.csv").has_images
+    write(tmp_path / "other/metadata.csv", "prompt\nb")
+    with pytest.raises(FewStepError, match="both images and a table of prompts"):
+        checked(tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("text", "expected"),
+    [
+        ("a {bag|coat}", ["a bag", "a coat"]),
+        ("{|a {red|blue}} bag", ["a blue bag", "a red bag", "bag"]),
+        ("__Clothes__, __sub/hue__", [f"{a}, red" for a in ("bag", "long coat", "red hat", "short coat")]),
+        ("# all\n  #bags\nbag # why\n// no\ncoat // no\n/* a\nb */ hat", ["bag", "coat", "hat"]),
+        ("#1 dad at https://a.b in #ff0000", ["#1 dad at https://a.b in #ff0000"]),
+        (r"\# \{a\|b\} \__init__ \(x\)", [r"# {a|b} __init__ \(x\)"]),
+        ('{"a": {"b": 1}} a|b ^__^ o__o x__y__z {{c} :}', ['{"a": {"b": 1}} a|b ^__^ o__o x__y__z {{c} :}']),
+    ],
+)
+def test_wildcards_and_comments(tmp_path, text, expected):
+    write(tmp_path / "Wildcards/clothes.txt", "# mine\nbag\n\n{long|short} coat\n__sub/hue__ hat")
+    (tmp_path / "Wildcards/sub").mkdir()
+    (tmp_path / "Wildcards/sub/hue.txt").write_bytes("red\r\n".encode("utf-16"))
+    assert captions(write(tmp_path / "a.txt", text)) == expected
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_choices_give_every_combination(tmp_path, seed):
+    rng = random.Random(seed)
+    groups = [[f"w{n}" for n in rng.sample(range(99), rng.randint(2, 5))] for _ in range(rng.randint(1, 4))]
+    line = " ".join("{" + "|".join(group) + "}" for group in groups)
+    assert captions(write(tmp_path / "a.txt", line)) == sorted(map(" ".join, itertools.product(*groups)))
+
+
+def test_too_many_combinations_give_a_fair_sample_that_never_changes(tmp_path):
+    path = write(tmp_path / "a.txt", "{a|b}" * 80)
+    assert all(400 < letters.count("a") < 600 for letters in zip(*captions(path), strict=True))
+    assert checked(path).digest() == "1000 items, f248bf99ef423a80"
+
+
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [
+        ("a <lora:style:0.8>", "<lora:style:0.8> loads nothing"),
+        ("__gone__", "__gone__ needs the file"),
+        ("a {bag|coat", "never closed"),
+        ("{2$$a|b|c}", "not supported"),
+        ("{0.5::a|b}", "not supported"),
+        ("__loop__", "uses itself (in loop.txt)"),
+        ("__empty__", "has no options"),
+        ("__d20__", "expands past the limit"),
+        ("{" * 5000, "nest past the limit"),
+        ("a" * 70_000, "over the limit of 65,536 characters"),
+    ],
+    ids=lambda value: value[:16],
+)
+def test_a_prompt_that_cannot_be_honoured_is_refused_by_line(tmp_path, line, message):
+    files = {"loop": "a __loop__", "empty": "# nothing", "d0": "{|}"}
+    for name, text in (files | {f"d{n + 1}": f"__d{n}__ __d{n}__" for n in range(20)}).items():
+        write(tmp_path / f"wildcards/{name}.txt", text)
+    with pytest.raises(FewStepError, match="a.txt, line 2: .*" + re.escape(message)):
+        checked(write(tmp_path / "a.txt", f"fine\n{line}"))
+
+
+def test_captions_of_images_stay_literal(tmp_path):
+    assert captions(write_clean(tmp_path / "set", ["# {a|b} __c__"])) == ["# {a|b} __c__"]
+
+
+@pytest.mark.parametrize("link", ["set/wildcards/w.txt", "set/wildcards", "set/more.txt", "set/a.png", "set/sub", None])
+def test_prompts_never_come_from_outside_the_allowed_folder(tmp_path, link):
+    inside, outside = tmp_path / "input", write(tmp_path / "outside/w.txt", "private")
+    write(inside / "set/a.txt", "__w__" if link else "__x/../../../../outside/w__")
+    write(inside / "wildcards/w.txt", "public")
+    if link:
+        (inside / link).parent.mkdir(exist_ok=True)
+        os.symlink(outside if "." in link else outside.parent, inside / link)
+    for data in [inside / "set", inside / "set/a.txt"][: 2 if "wildcards" in (link or "wildcards") else 1]:
+        with pytest.raises(FewStepError, match="leads outside"):
+            checked(data, confine_to=inside)
+
+
+def test_a_list_outside_the_allowed_folder_takes_its_wildcards_from_inside(tmp_path):
+    write(tmp_path / "input/wildcards/w.txt", "public")
+    write(tmp_path / "run/wildcards/w.txt", "private")
+    assert captions(write(tmp_path / "run/a.txt", "__w__"), confine_to=tmp_path / "input") == ["public"]
+
+
+def node(kind, **inputs):
+    return {"class_type": kind, "inputs": inputs}
+
+
+def save_as_comfyui(folder, graph, size=(32, 32)):
+    saver = nodes.SaveImage()
+    saver.output_dir = str(folder)
+    saver.save_images(torch.zeros(1, size[1], size[0], 3), prompt=graph)
+
+
+BAG = {"p": node("CLIPTextEncode", text="a bag", clip=["c", 1]), "n": node("CLIPTextEncode", text="ugly")}
+SAMPLER = {"s": node("KSampler", positive=["p", 0], negative=["n", 0])}
+GRAPHS = {
+    "plain": BAG | SAMPLER,
+    "controlnet": BAG
+    | {"c": node("ControlNetApplyAdvanced", positive=["p", 0], negative=["n", 0])}
+    | {"s": node("KSampler", positive=["c", 0], negative=["c", 1])},
+    "flux": BAG
+    | {"g": node("FluxGuidance", conditioning=["p", 0]), "s": node("BasicGuider", conditioning=["g", 0])}
+    | {"p": node("CLIPTextEncodeFlux", clip_l="bag", t5xxl="a bag")},
+    "joined": BAG
+    | SAMPLER
+    | {"p": node("CLIPTextEncode", text=["j", 0]), "t": node("PrimitiveStringMultiline", value="bag <lora:x:1>")}
+    | {"j": node("StringConcatenate", string_a="a", string_b=["t", 0], delimiter=" ")},
+}
+
+
+@pytest.mark.parametrize("name", GRAPHS)
+def test_a_saved_picture_gives_its_positive_prompt(tmp_path, name):
+    save_as_comfyui(tmp_path, GRAPHS[name])
+    [png] = tmp_path.iterdir()
+    assert captions(png) == captions(tmp_path) == ["a bag"]
+
+
+def test_an_output_folder_gives_each_prompt_once_at_its_shape(tmp_path):
+    for size in ((832, 1216), (832, 1216), (64, 64)):
+        save_as_comfyui(tmp_path, GRAPHS["plain"], size)
+    computed = {"p": node("CLIPTextEncode", text=["m", 0]), "m": node("Rewriter", prompt="be brief", seed=1)}
+    looped = {"p": node("CLIPTextEncode", text=["j", 0]), "j": node("Text", populated_text=["j", 0])}
+    for graph in (BAG | SAMPLER | computed, SAMPLER | looped, SAMPLER, ["no graph"], None):
+        save_as_comfyui(tmp_path, graph)
+    dataset = checked(tmp_path, resolution=1024)
+    assert (dataset.has_images, list(dataset.captions())) == (False, ["", "a bag"])
+    assert dataset.buckets() == {(832, 1216): range(1, 2), (1024, 1024): range(2, 3)}
+    assert len(dataset.findings.skipped) == 5
+    assert checked(tmp_path, task="upscale").has_images
+
+
+def test_sizes_train_every_prompt_at_every_size(tmp_path):
+    path = write(tmp_path / "a.txt", "bag\ncoat")
+    dataset = checked(path, sizes=[(1024, 1024), (832, 1216), (1024, 1024)])
+    assert dataset.buckets() == {(832, 1216): range(1, 3), (1024, 1024): range(3, 5)}
+    assert [dataset.item(number)[:2] for number in (2, 3)] == [("coat", (832, 1216)), ("bag", (1024, 1024))]
+    assert dataset.digest() == checked(path, sizes=[(832, 1216), (1024, 1024)]).digest()
+    assert dataset.digest() != checked(path, sizes=[(1216, 832), (1024, 1024)]).digest()
+
+
+def test_the_default_prompts_are_many_distinct_and_read_as_written():
+    lines = [line for line in DEFAULT_PROMPTS.read_text("utf-8").splitlines() if line and line[0] != "#"]
+    assert captions(DEFAULT_PROMPTS) == sorted(lines)
+    assert len(lines) > 250

@@ -1,0 +1,142 @@
+"""The syntax of prompt lists: comments, `{a|b}` and `__wildcard__`."""
+
+import hashlib
+import math
+import re
+from bisect import bisect_right
+from collections.abc import Iterator
+from itertools import accumulate
+from pathlib import Path
+
+from ...errors import FewStepError
+from .paths import Paths
+from .samples import BAD_FILE, Blob
+from .text import MAX_CAPTION_BYTES, decode, tidy
+
+MAX_VARIANTS = 1000
+MAX_EXPANDED = 1_000_000
+MAX_DEPTH = 32
+MAX_WILDCARD_BYTES = 16 * 1024 * 1024
+
+# "#1 dad" and "https://" are not comments.
+COMMENT = re.compile(r"^\s*#(?!\d).*|\s#\s.*|(?<!\S)//.*")
+TOKEN = re.compile(r"(\\[{}|#]|\\__|[{}|]|(?<![^\W_])__[^\W_](?:[\w ./*\\-]{0,200}?[^\s_])??__)")
+LORA_TAG = re.compile(r"<(?:lora|lyco|hypernet):[^<>]*>", re.IGNORECASE)
+COUNT_OR_WEIGHT = re.compile(r"[{|]\s*(?:[\d~@r-]+\$\$|[\d.]+::)|\$\{\w+=")
+
+
+class Joined:
+    """Parts that follow one another. Its variants are numbered, so any one is made without making the rest."""
+
+    def __init__(self, parts: "list[str | Choice]") -> None:
+        self.parts = parts
+        self.longest: int = sum(len(part) if isinstance(part, str) else part.longest for part in parts)
+        if self.longest > MAX_CAPTION_BYTES:
+            raise FewStepError(f"it expands past the limit of {MAX_CAPTION_BYTES:,} characters")
+        self.count: int = math.prod(part.count for part in parts if isinstance(part, Choice))
+
+    def variant(self, number: int) -> str:
+        texts = []
+        for part in self.parts:
+            if isinstance(part, Choice):
+                number, own = divmod(number, part.count)
+                part = part.variant(own)
+            texts.append(part)
+        return "".join(texts)
+
+
+class Choice:
+    def __init__(self, options: list[Joined]) -> None:
+        self.options = options
+        *self.starts, self.count = accumulate((option.count for option in options), initial=0)
+        # Never zero, so that the limit on length also bounds choices between nothing and nothing.
+        self.longest: int = 1 + max(option.longest for option in options)
+
+    def variant(self, number: int) -> str:
+        place = bisect_right(self.starts, number) - 1
+        return self.options[place].variant(number - self.starts[place])
+
+
+def prompt_lines(text: str) -> Iterator[tuple[int, str]]:
+    """The lines that hold more than a comment, with their numbers."""
+    in_block = False
+    for number, line in enumerate(text.splitlines(), 1):
+        kept = []
+        for piece in re.split(r"((?<!\S)/\*|\*/)", line):
+            if piece == ("*/" if in_block else "/*"):
+                in_block = not in_block
+            elif not in_block:
+                kept.append(piece)
+        if prompt := COMMENT.sub("", "".join(kept)).strip():
+            yield number, prompt
+    if in_block:
+        raise FewStepError("a comment opens with /* and is never closed. Close it with */")
+
+
+class Wildcards:
+    """Expands prompts. `__name__` is a line of `wildcards/name.txt` in the first of `folders` that has one."""
+
+    def __init__(self, folders: list[Path], paths: Paths) -> None:
+        self.folders, self.paths = [folder for folder in folders if paths.allows(folder)], paths
+        self._files: dict[str, Choice] = {}
+        self._expanded = 0
+
+    def expand(self, prompt: str) -> list[str]:
+        """Every variant, or a sample that depends on nothing but the prompt."""
+        template = self._parse(tidy(prompt), 0)
+        numbers: range | list[int] = range(min(template.count, MAX_VARIANTS))
+        self._expanded += len(numbers) - 1
+        if self._expanded > MAX_EXPANDED and template.count > 1:
+            raise FewStepError(f"the file's wildcards give more than the limit of {MAX_EXPANDED:,} prompts")
+        if template.count > MAX_VARIANTS:
+            width = template.count.bit_length() // 8 + 8
+            hashes = (hashlib.shake_128(f"{number} {tidy(prompt)}".encode()).digest(width) for number in numbers)
+            numbers = [int.from_bytes(bits, "little") % template.count for bits in hashes]
+        return [text for text in dict.fromkeys(tidy(template.variant(number)) for number in numbers) if text]
+
+    def _parse(self, prompt: str, depth: int) -> Joined:
+        if tag := LORA_TAG.search(prompt):
+            raise FewStepError(f"{tag[0]} loads nothing in a prompt. Remove it, and give that LoRA to the teacher")
+        if syntax := COUNT_OR_WEIGHT.search(prompt):
+            raise FewStepError(f"{syntax[0]!r}: counts, weights and variables are not supported. Write {{a|b}}")
+        # For the prompt and each open brace, the options so far, each a list of parts.
+        stack: list[list[list[str | Choice]]] = [[[]]]
+        for index, token in enumerate(TOKEN.split(prompt)):
+            if depth + len(stack) > MAX_DEPTH:
+                raise FewStepError(f"choices nest past the limit of {MAX_DEPTH}, or a wildcard uses itself")
+            if index % 2 == 0 or (token in "|}" and len(stack) == 1):
+                stack[-1][-1].append(token)
+            elif token == "{":
+                stack.append([[]])
+            elif token == "|":
+                stack[-1].append([])
+            elif token == "}":
+                options = stack.pop()
+                # Braces with no bar stay, as in JSON prompts.
+                stack[-1][-1] += [Choice(list(map(Joined, options)))] if options[1:] else ["{", *options[0], "}"]
+            elif token.startswith("__"):
+                stack[-1][-1].append(self._file(token[2:-2], depth + len(stack)))
+            else:
+                stack[-1][-1].append(token[1:])
+        if any(options[1:] for options in stack):
+            raise FewStepError(r"a { is never closed. Close it, or write \{ for the character itself")
+        return Joined([part for options in stack for part in ("{", *options[0])][1:])
+
+    def _file(self, name: str, depth: int) -> Choice:
+        if name not in self._files:
+            found = (self.paths.locate(folder, f"wildcards/{name}.txt") for folder in self.folders)
+            if not (path := next(filter(None, found), None)):
+                wanted = Path(*self.folders[:1], "wildcards", f"{name}.txt")
+                raise FewStepError(f"__{name}__ needs the file {wanted}, with one option a line")
+            try:
+                lines = list(prompt_lines(decode(Blob.of_file(path).read(MAX_WILDCARD_BYTES))))
+            except BAD_FILE as error:
+                raise FewStepError(f"{path}: {error}") from None
+            if not lines:
+                raise FewStepError(f"{path} has no options")
+            try:
+                self._files[name] = Choice([self._parse(tidy(line), depth) for _, line in lines])
+            except FewStepError as error:
+                place = f" (in {path.name})"
+                raise FewStepError(str(error).replace(place, "") + place) from None
+        return self._files[name]
