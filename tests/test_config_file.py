@@ -25,8 +25,9 @@ def test_what_a_program_wrote_reads_back(dump):
     ("content", "message"),
     [
         (b'negative_prompt: "\\ud83d"', "line 1: .*half an emoji"),
-        (b"rank: 4\r\nlr:1e-4\r\nsteps: 2", "line 2: put a space after the colon, as in `lr: 1e-4`"),
-        (b"lr:1e-4", "line 1: put a space"),
+        (b"rank: 4\r\nlr:1e-4\r\nsteps: 2", "line 2: put a plain space after the colon, as in `lr: 1e-4`"),
+        ("lr:\xa01\nrank: 4".encode(), "line 1: put a plain space"),
+        (b"lr:1e-4", "line 1: put a plain space"),
         ("data: картинки".encode("cp1251"), "run.yaml: .*Save it as UTF-8"),
     ],
 )

@@ -11,7 +11,7 @@ import torch
 from checked_data import captions, checked
 from data_folders import picture, write_clean
 from fewstep.errors import FewStepError
-from fewstep.training.data.sources import DEFAULT_PROMPTS
+from fewstep.training.data.sources import DEFAULT_PROMPTS, Findings, Scanner
 
 import nodes
 
@@ -83,6 +83,7 @@ def test_a_table_meant_for_images_is_not_taken_for_prompts(tmp_path):
 @pytest.mark.parametrize(
     ("text", "expected"),
     [
+        ("```text\nbag\n```", ["bag"]),
         ("a {bag|coat}", ["a bag", "a coat"]),
         ("{|a {red|blue}} bag", ["a blue bag", "a red bag", "bag"]),
         ("__Clothes__, __sub/hue__", [f"{a}, red" for a in ("bag", "long coat", "red hat", "short coat")]),
@@ -135,6 +136,12 @@ def test_a_prompt_that_cannot_be_honoured_is_refused_by_line(tmp_path, line, mes
         write(tmp_path / f"wildcards/{name}.txt", text)
     with pytest.raises(FewStepError, match="a.txt, line 2: .*" + re.escape(message)):
         checked(write(tmp_path / "a.txt", f"fine\n{line}"))
+
+
+def test_wildcards_past_the_limit_are_refused_before_any_is_expanded(tmp_path):
+    path = write(tmp_path / "a.txt", ("{a|b}" * 10 + "\n") * 1002)
+    with pytest.raises(FewStepError, match="a.txt: .*limit of 1,000,000 prompts"):
+        next(Scanner(Findings()).scan(path))
 
 
 def test_captions_of_images_stay_literal(tmp_path):

@@ -18,7 +18,7 @@ MAX_NESTING = 16
 # The escapes that programs write: a backslash, a quote, a folded line, and a character beyond ASCII.
 MEANT_ESCAPE = re.compile(r'\\(?:[\\"/\s]|u[0-9a-fA-F]{4}|U[0-9a-fA-F]{8}|x[a-fA-F][0-9a-fA-F])')
 BARE_DRIVE = re.compile(r'"[a-zA-Z]:\\(?!\\)')
-NO_SPACE = re.compile(r"^([\w-]{2,}):([^\s:]+)[ \t\r]*$", re.MULTILINE)
+NO_SPACE = re.compile(r"^([\w-]{2,}):\xa0?([^\s:]+)[ \t\r]*$", re.MULTILINE)
 
 
 def parse_yaml(text: str, origin: str, top_key: Callable[[str], str] = str) -> Any:
@@ -45,7 +45,7 @@ def _require_spaces(text: str, origin: str) -> None:
     """YAML takes `lr:1e-4` for a word, and blames the next line."""
     if match := NO_SPACE.search(text):
         line = text.count("\n", 0, match.start()) + 1
-        raise FewStepError(f"{origin}, line {line}: put a space after the colon, as in `{match[1]}: {match[2]}`.")
+        raise FewStepError(f"{origin}, line {line}: put a plain space after the colon, as in `{match[1]}: {match[2]}`.")
 
 
 def _plain(node: yaml.Node | None, text: str, origin: str, read_key: Callable[[str], str] = str) -> Any:

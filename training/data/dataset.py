@@ -1,4 +1,4 @@
-"""The checked data and its encodings. Both live in SQLite, so that millions of items fit."""
+"""The checked data and its encodings. Both live in SQLite, so memory hardly grows with the data."""
 
 import hashlib
 import json
@@ -8,6 +8,7 @@ import sqlite3
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
+from itertools import chain
 from pathlib import Path
 from typing import NamedTuple, Protocol
 
@@ -27,8 +28,11 @@ from .sources import Scanner
 log = logging.getLogger("fewstep")
 Tensors = dict[str, Tensor]
 
+SCHEMA = """
+CREATE TABLE found (width, height, bucket_width, bucket_height, content, caption, pictures);
+CREATE TABLE wanted (key PRIMARY KEY, label, item);
+"""
 # Samples are ordered by content, so names, folders and file formats make no difference to a run.
-SCHEMA = "CREATE TABLE found (width, height, bucket_width, bucket_height, content, caption, pictures)"
 ORDER = "CREATE TABLE samples AS SELECT * FROM found ORDER BY width, height, content, caption; DROP TABLE found"
 NEGATIVE = 0
 """Stands for the negative prompt among the items, which are numbered from 1."""
@@ -82,7 +86,7 @@ class Dataset:
         self.db = self.cache.db
         # A private, temporary file. A query on the shared one would lock other runs out while it is read.
         self._samples = sqlite3.connect("")
-        self._samples.execute(SCHEMA)
+        self._samples.executescript(SCHEMA)
 
     def close(self) -> None:
         self._samples.close()
@@ -224,15 +228,16 @@ class Dataset:
             self.cache.write()
 
     def _missing(self, encoder: Encoder, items: Iterable[int] | None) -> Iterator[Missing]:
-        texts: dict[str, int] = {}
-        pictures: dict[str, int] = {}
-        for number in [NEGATIVE, *(range(1, len(self) + 1) if items is None else sorted(items))]:
+        self._samples.execute("DELETE FROM wanted")
+        want = "INSERT OR IGNORE INTO wanted VALUES (?, ?, ?)"
+        for number in chain([NEGATIVE], range(1, len(self) + 1) if items is None else items):
             caption, size, content, _ = self._row(number)
-            texts.setdefault(self._text_key(caption), number)
+            self._samples.execute(want, (self._text_key(caption), "captions", number))
             if content:
-                pictures.setdefault(self._picture_key(size, content), number)
-        for label, keys, encode in (("captions", texts, self._encode_text), ("images", pictures, self._encode_image)):
-            checked = tqdm(keys.items(), f"Checking cached {label}", delay=1)
+                self._samples.execute(want, (self._picture_key(size, content), "images", number))
+        for label, encode in (("captions", self._encode_text), ("images", self._encode_image)):
+            wanted = self._samples.execute("SELECT key, item FROM wanted WHERE label = ? ORDER BY item", (label,))
+            checked = tqdm(wanted, f"Checking cached {label}", delay=1)
             if lacking := [number for key, number in checked if self.cache.get(key) is None]:
                 yield Missing(label, lacking, partial(encode, encoder))
 

@@ -1,6 +1,5 @@
 """Finds the samples in a folder, a table, tar shards or files of prompts."""
 
-import json
 import os
 import tarfile
 from collections.abc import Iterable, Iterator
@@ -22,7 +21,17 @@ from .names import (
 from .paths import Paths
 from .samples import Blob, Findings, Sample
 from .saved_prompts import saved_prompts
-from .tables import CAPTION_COLUMNS, FILE_COLUMNS, TABLE_SUFFIXES, Row, captions_of, column, lower_keys, table_rows
+from .tables import (
+    CAPTION_COLUMNS,
+    FILE_COLUMNS,
+    TABLE_SUFFIXES,
+    Row,
+    captions_of,
+    column,
+    lower_keys,
+    parse_json,
+    table_rows,
+)
 from .text import MAX_CAPTION_BYTES, MAX_LIST_BYTES, decode, tidy
 from .wildcards import Wildcards, prompt_lines
 
@@ -99,7 +108,9 @@ class Scanner:
     def _prompt_list(self, path: Path, root: Path) -> Iterator[Sample]:
         wildcards = self._wildcards(path, root)
         with self.findings.blaming(path):
-            for number, line in prompt_lines(decode(Blob.of_file(path).read(MAX_LIST_BYTES))):
+            text = decode(Blob.of_file(path).read(MAX_LIST_BYTES))
+            wildcards.require_few(line for _, line in prompt_lines(text))
+            for number, line in prompt_lines(text):
                 with self.findings.blaming(f"{path}, line {number}"):
                     yield from map(Sample, wildcards.expand(line))
 
@@ -202,7 +213,7 @@ class Scanner:
             with self.findings.blaming(blob.name):
                 text = decode(blob.read(MAX_CAPTION_BYTES))
                 is_json = blob.name.lower().endswith(".json")
-                return captions_of(lower_keys(json.loads(text)) if is_json else {"text": text})
+                return captions_of(lower_keys(parse_json(text)) if is_json else {"text": text})
         return []
 
     def _table(self, path: Path, root: Path) -> Iterator[Sample]:

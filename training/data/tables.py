@@ -27,6 +27,14 @@ def _column_name(name: object) -> str:
     return "_".join(str(name).lower().split())
 
 
+def parse_json(text: str) -> Any:
+    try:
+        return json.loads(text)
+    except json.JSONDecodeError as error:
+        place = f"line {error.lineno}, " if "\n" in text else ""
+        raise FewStepError(f"not valid JSON at {place}column {error.colno}: {error.msg}") from None
+
+
 def lower_keys(row: Any) -> Row:
     if not isinstance(row, dict):
         raise FewStepError("expected a JSON object")
@@ -55,7 +63,7 @@ def table_rows(path: Path, findings: Findings) -> Rows:
     with findings.blaming(path):
         text = decode(Blob.of_file(path).read(MAX_LIST_BYTES))
         if path.suffix.lower() == ".json":
-            yield from _json_rows(path, json.loads(text), findings)
+            yield from _json_rows(path, parse_json(text), findings)
         elif path.suffix.lower() == ".jsonl":
             yield from _jsonl_rows(path, io.StringIO(text, newline=None), findings)
         else:
@@ -79,7 +87,7 @@ def _jsonl_rows(path: Path, lines: Iterator[str], findings: Findings) -> Rows:
     for number, line in enumerate(lines, 1):
         if line.strip():
             with findings.blaming(place := f"{path}, line {number}"):
-                yield place, _json_row(json.loads(line))
+                yield place, _json_row(parse_json(line.strip()))
 
 
 def _headers(lines: list[str]) -> Iterator[tuple[int, list[str], str]]:

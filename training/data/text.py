@@ -24,7 +24,9 @@ def decode(data: bytes) -> str:
         return ""
     read = UnicodeDammit(data, user_encodings=["utf-8", "windows-1252"])
     text, is_unicode = read.unicode_markup or "", (read.original_encoding or "utf").startswith("utf")
-    if "\0" in text or (not is_unicode and NOT_WESTERN.search(data)):
+    if "\0" in text:
+        raise FewStepError("it holds NUL characters, as when PowerShell's >> appends UTF-16. Save it all as UTF-8")
+    if not is_unicode and NOT_WESTERN.search(data):
         raise FewStepError("its encoding is unknown, or it mixes two. Save it as UTF-8")
     return text
 

@@ -4,7 +4,8 @@ import hashlib
 import math
 import re
 from bisect import bisect_right
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from itertools import accumulate
 from pathlib import Path
 
@@ -20,6 +21,8 @@ MAX_WILDCARD_BYTES = 16 * 1024 * 1024
 
 # "#1 dad" and "https://" are not comments.
 COMMENT = re.compile(r"^\s*#(?!\d).*|\s#\s.*|(?<!\S)//.*")
+# Left around a list that was pasted from a chat.
+CODE_FENCE = re.compile(r"```\w*")
 TOKEN = re.compile(r"(\\[{}|#]|\\__|[{}|]|(?<![^\W_])__[^\W_](?:[\w ./*\\-]{0,200}?[^\s_])??__)")
 LORA_TAG = re.compile(r"<(?:lora|lyco|hypernet):[^<>]*>", re.IGNORECASE)
 COUNT_OR_WEIGHT = re.compile(r"[{|]\s*(?:[\d~@r-]+\$\$|[\d.]+::)|\$\{\w+=")
@@ -73,6 +76,11 @@ def prompt_lines(text: str) -> Iterator[tuple[int, str]]:
         raise FewStepError("a comment opens with /* and is never closed. Close it with */")
 
 
+def _require_within_limit(added: int) -> None:
+    if added > MAX_EXPANDED:
+        raise FewStepError(f"its wildcards give more than the limit of {MAX_EXPANDED:,} prompts. Use fewer lines")
+
+
 class Wildcards:
     """Expands prompts. `__name__` is a line of `wildcards/name.txt` in the first of `folders` that has one."""
 
@@ -81,16 +89,27 @@ class Wildcards:
         self._files: dict[str, Choice] = {}
         self._expanded = 0
 
+    def require_few(self, prompts: Iterable[str]) -> None:
+        """Counts without expanding, so that a list past the limit is refused at once."""
+        added = 0
+        for prompt in filter(TOKEN.search, prompts):
+            with suppress(FewStepError):  # `expand` reports it, by line.
+                added += min(self._parse(tidy(prompt), 0).count, MAX_VARIANTS) - 1
+            _require_within_limit(added)
+
     def expand(self, prompt: str) -> list[str]:
         """Every variant, or a sample that depends on nothing but the prompt."""
-        template = self._parse(tidy(prompt), 0)
+        prompt = tidy(prompt)
+        if CODE_FENCE.fullmatch(prompt):
+            return []
+        template = self._parse(prompt, 0)
         numbers: range | list[int] = range(min(template.count, MAX_VARIANTS))
-        self._expanded += len(numbers) - 1
-        if self._expanded > MAX_EXPANDED and template.count > 1:
-            raise FewStepError(f"the file's wildcards give more than the limit of {MAX_EXPANDED:,} prompts")
+        if template.count > 1:
+            self._expanded += len(numbers) - 1
+            _require_within_limit(self._expanded)
         if template.count > MAX_VARIANTS:
             width = template.count.bit_length() // 8 + 8
-            hashes = (hashlib.shake_128(f"{number} {tidy(prompt)}".encode()).digest(width) for number in numbers)
+            hashes = (hashlib.shake_128(f"{number} {prompt}".encode()).digest(width) for number in numbers)
             numbers = [int.from_bytes(bits, "little") % template.count for bits in hashes]
         return [text for text in dict.fromkeys(tidy(template.variant(number)) for number in numbers) if text]
 
