@@ -57,16 +57,16 @@ def evaluate(arguments: Namespace) -> None:
             raise FewStepError(f"--reference: {arguments.reference} holds {len(reference)} images, too few to compare.")
     else:
         # Other seeds, or a student that copies the teacher image for image would score below the teacher itself.
-        reference = dino.of_all(pipeline.draw(False, TEACHER_STEPS, prompts, each, arguments.seed + len(prompts)))
+        reference = dino.of_all(pipeline.generate(False, TEACHER_STEPS, prompts, each, arguments.seed + len(prompts)))
 
     samplers = [(False, TEACHER_STEPS), *((student, steps) for student in (False, True) for steps in arguments.steps)]
     scores, rows = {}, {}
     log.info("%-20s %10s %7s", "", "FD-DINOv2", "recall")
     for student, steps in dict.fromkeys(samplers):
         label = steps_label("Student" if student else "Teacher", steps)
-        features = dino.of_all(pipeline.draw(student, steps, prompts, each, arguments.seed))
+        features = dino.of_all(pipeline.generate(student, steps, prompts, each, arguments.seed))
         scores[label] = {"fd_dinov2": frechet_distance(features, reference), "recall": recall(features, reference)}
-        rows[label] = [batch[0] for batch in pipeline.draw(student, steps, prompts[:SHOWN], 1, arguments.seed)]
+        rows[label] = [batch[0] for batch in pipeline.generate(student, steps, prompts[:SHOWN], 1, arguments.seed)]
         log.info("%-20s %10.1f %7.2f", label, *scores[label].values())
     comparison_picture(rows, prompts[:SHOWN]).save(arguments.output / "comparison.png")
     summary = {

@@ -31,7 +31,7 @@ def sample(arguments: Namespace) -> None:
     has_student = pipeline.student is not None
     steps = arguments.steps or (4 if has_student else TEACHER_STEPS)
     free_paths = (path for number in count() if not (path := arguments.output / f"{number:05}.png").exists())
-    for pictures in pipeline.draw(has_student, steps, arguments.prompt, arguments.count, arguments.seed):
+    for pictures in pipeline.generate(has_student, steps, arguments.prompt, arguments.count, arguments.seed):
         for picture in pictures:
             Image.fromarray(picture.numpy()).save(path := next(free_paths))
             log.info("%s", path)

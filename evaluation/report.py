@@ -10,8 +10,6 @@ from jinja2 import Environment
 from PIL import Image
 
 from ..files import replacing
-from ..training.config import Config
-from ..training.saves import History
 
 CURVE_POINTS = 150
 TEMPLATE = Path(__file__).with_name("report.html")
@@ -32,8 +30,8 @@ def _curve(points: list[tuple[int, float]]) -> dict[str, Any]:
 
 def write_report(
     path: Path,
-    config: Config,
-    history: History,
+    settings: dict[str, Any],
+    history: dict[str, list[tuple[int, float]]],
     picture: Image.Image,
     captions: list[str],
     scores: dict[str, dict[str, float]],
@@ -43,7 +41,7 @@ def write_report(
     picture.save(png, "PNG")
     template = Environment(autoescape=True).from_string(TEMPLATE.read_text(encoding="utf-8"))
     page = template.render(
-        config=config.model_dump(mode="json"),
+        config=settings,
         curves={name: _curve(points) for name, points in sorted(history.items())},
         picture=base64.b64encode(png.getvalue()).decode(),
         captions=captions,

@@ -1,6 +1,7 @@
 """Random streams that are named, not global, so that any draw can be made again."""
 
 import hashlib
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
@@ -30,6 +31,17 @@ class Stream:
 
     def normal_like(self, like: Tensor) -> Tensor:
         return self.normal(tuple(like.shape), like.device).to(like.dtype)
+
+
+@dataclass(frozen=True)
+class Streams:
+    """The streams of one process of a training run."""
+
+    seed: int
+    process_index: int = 0
+
+    def __call__(self, purpose: str, number: int) -> Stream:
+        return Stream(purpose, self.seed, self.process_index, number)
 
 
 class ImageNoise:

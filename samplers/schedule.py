@@ -20,6 +20,24 @@ def add_noise(data: Tensor, noise: Tensor, level: Tensor) -> Tensor:
     return (1 - s) * data + s * noise
 
 
+def path_velocity(data: Tensor, noise: Tensor) -> Tensor:
+    """dx/ds along the straight path from `data` to `noise`."""
+    return noise - data
+
+
+def euler_step(x: Tensor, velocity: Tensor, jump: Tensor) -> Tensor:
+    """`x` after its level falls by `jump`."""
+    return x - per_row(jump, x) * velocity
+
+
+def velocity_to_data(x: Tensor, velocity: Tensor, level: Tensor) -> Tensor:
+    return euler_step(x, velocity, level)
+
+
+def data_to_velocity(x: Tensor, data: Tensor, level: Tensor) -> Tensor:
+    return (x - data) / per_row(level, x)
+
+
 def pure_noise(noise: Tensor, level: Tensor) -> Tensor:
     """Where sampling starts. Epsilon models stop short of s = 1 and expect unit variance there."""
     s = per_row(level, noise)

@@ -15,7 +15,7 @@ def draw(adapter: str, path: Path) -> None:
     shortcut, flash = (Pipeline(ModelFiles.find("demo"), name) for name in (adapter, "demo_flash.safetensors"))
     samplers = [("Teacher", shortcut, (32, 1, 4)), ("Shortcut", shortcut, (1, 2, 4)), ("Flash", flash, (1, 4))]
     rows = {
-        steps_label(who, steps): [batch[0] for batch in pipeline.draw(who != "Teacher", steps, CLASSES, 1, 0)]
+        steps_label(who, steps): [batch[0] for batch in pipeline.generate(who != "Teacher", steps, CLASSES, 1, 0)]
         for who, pipeline, counts in samplers
         for steps in counts
     }

@@ -34,14 +34,18 @@ def sd15_checkpoint(server):
 
 
 @pytest.fixture
-def make_trainer(tmp_path):
-    """Builds the real workbench and trainer around a tiny model."""
+def make_training(tmp_path):
+    """Assembles the real training parts around a tiny model."""
     import tiny
-    from fewstep.host.training import workbench
+    import torch
+    from fewstep.host.training.assembly import assemble
+    from fewstep.host.training.base import load_base
+    from fewstep.host.training.batches import open_dataset
+    from fewstep.host.training.plan import plan_run
     from fewstep.host.training.run import make_accelerator
     from fewstep.training.config_file import build_config
 
-    def make(name, **settings):
+    def make(name, on=None, **settings):
         prompts = tmp_path / "prompts.txt"
         prompts.write_text("bag\nankle boot\n")
         values = {"method": "shortcut", "model": "demo", "data": str(prompts), "output": str(tmp_path), "batch_size": 2}
@@ -49,8 +53,10 @@ def make_trainer(tmp_path):
         values |= {"precision": "fp32", "fp8_base": False, "rank": 4, "teacher_steps": 3, "adversarial": 0, "dmd": 0}
         files = tiny.Files(name)
         values |= {"resolution": tiny.side(name), "frames": 5 if name == "wan" else 1}
-        bench = workbench.Workbench(build_config(values | settings), make_accelerator(), files)
-        bench.open_data(tmp_path / "cache.sqlite").encode(bench.encoder)
-        return bench, bench.make_trainer()
+        accelerator, plan = make_accelerator(), plan_run(build_config(values | settings), files)
+        base = load_base(plan, torch.device(on or accelerator.device))
+        dataset = open_dataset(plan.config, base, tmp_path / "cache.sqlite")
+        dataset.encode(base.encoder)
+        return assemble(plan, base, dataset, accelerator)
 
     return make

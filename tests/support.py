@@ -16,10 +16,10 @@ def close(ours, theirs, tolerance):
 
 
 @torch.no_grad()
-def jumble(bench):
+def jumble(training):
     """Stands in for training: gives the adapter a real effect, in values that half precision holds exactly."""
     stream = Stream("jumble")
-    for weight in bench.net.trainable("student").values():
+    for weight in training.net.trainable("student").values():
         weight.copy_((0.3 * weight[0].numel() ** -0.5 * stream.normal_like(weight)).half())
 
 

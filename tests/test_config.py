@@ -1,7 +1,7 @@
 import pytest
 from fewstep.cli.main import main, split_overrides
 from fewstep.errors import FewStepError
-from fewstep.training.config import Config
+from fewstep.training.config import KEYS
 from fewstep.training.config_file import PRESETS, build_config, read_settings
 from harness import ROOT
 
@@ -32,6 +32,10 @@ def test_a_config_saved_on_windows_reads_as_meant(tmp_path, encoding):
         ("task: colour", "task: Input should be 'text', 'inpaint'"),
         ("guidance: [5, 2]", "guidance: give the lower scale first"),
         ("guidance: 0.5", "guidance: Input should be greater than or equal to 1"),
+        ("huber: -1", "huber: Input should be greater than or equal to 0"),
+        ("targets: both", "targets: Input should be 'rollouts' or 'paper'"),
+        ("from_scratch: true\ntargets: rollouts", "targets: from scratch there is no teacher"),
+        ("hubber: 1", "Did you mean huber?"),
         ("task: canny", "control: the tasks canny and depth"),
         ("lr: 1e-3", "sets lr twice (line 7)"),
         ("preset: flash_sd15", "preset: flash_sd15 is for method flash"),
@@ -75,6 +79,32 @@ def test_shipped_configs_are_valid(path):
     assert build_config(settings).with_defaults({}).method == settings["method"]
 
 
+@pytest.mark.parametrize(
+    ("recipe", "key", "value"),
+    [
+        ({"method": "shortcut"}, "mixture", [[1, 0, 0, 0]] * 4),
+        ({"method": "shortcut"}, "consistency_share", 0.5),
+        ({"method": "shortcut"}, "caption_dropout", 0.2),
+        ({"method": "shortcut", "targets": "Paper"}, "dmd", 1),
+        ({"method": "shortcut", "from_scratch": True}, "teacher_steps", 8),
+        ({"method": "flash"}, "consistency_share", 0.5),
+        ({"method": "flow"}, "huber", 0),
+        ({"method": "flow"}, "targets", "paper"),
+    ],
+)
+def test_a_key_without_effect_is_refused_by_name(recipe, key, value):
+    settings = {"model": "m", "data": "d", "output": "o"} | recipe
+    with pytest.raises(FewStepError, match=f"{key}: has no effect with method: {recipe['method']}.* Remove it"):
+        build_config(settings | {key: value}).with_defaults({})
+    assert key not in build_config(settings).with_defaults({key: value}).flat()
+
+
+def test_a_presets_keys_are_not_held_against_the_user():
+    settings = {"preset": "shortcut_paper", "model": "m", "data": "d", "output": "o"}
+    assert build_config(settings | {"targets": "rollouts"}).with_defaults({}).objective.trains_critic
+    assert build_config(settings | {"from_scratch": True}).with_defaults({}).objective.consistency_share == 0.25
+
+
 def test_every_key_is_documented():
     page = (ROOT / "docs/config.md").read_text()
-    assert [key for key in Config.model_fields if f"`{key}`" not in page] == []
+    assert [key for key in KEYS if f"`{key}`" not in page] == []

@@ -232,16 +232,21 @@ def test_a_partial_or_empty_match_stops_with_the_cause(released, tmp_path):
 
 
 @pytest.mark.parametrize("name", ["sd15", "sd3", "flux"])
-def test_our_flash_adapter_is_the_same_in_the_stock_loader_and_the_trainer(name, make_trainer, tmp_path):
-    bench, _ = make_trainer(name, method="flash")
-    jumble(bench)
-    path, batch = bench.export(tmp_path), bench.batch([2])
+def test_our_flash_adapter_is_the_same_in_the_stock_loader_and_the_trainer(name, make_training, tmp_path):
+    training = make_training(name, method="flash")
+    jumble(training)
+    path, batch = training.export(tmp_path), training.collate([2])
     stock = comfy.sd.load_lora_for_models(tiny.build(name), None, load_file(path), 1, 0)[0]
     result = samplers.run_sampler(
         stock, samplers.plan_flash(stock, 4), prompt(), {"samples": torch.zeros(batch.shape)}, 0
     )
     assert torch.equal(result["samples"], through_nodes(apply_adapter(tiny.build(name), path, 1, "flash"), batch.shape))
     inside = generate(
-        bench.net, "flash", stock_noise(batch.shape).to(bench.device), batch.conditions, 4, bench.usual_guidance
+        training.net,
+        "flash",
+        stock_noise(batch.shape).to(training.base.device),
+        batch.conditions,
+        4,
+        training.plan.usual_guidance,
     )
-    assert close(result["samples"], bench.model.process_latent_out(inside), 1e-3)
+    assert close(result["samples"], training.base.model.process_latent_out(inside), 1e-3)

@@ -37,22 +37,22 @@ def test_gguf_is_refused():
 
 
 @each_family
-def test_untrained_patch_is_the_base_and_a_trained_one_leaves_the_parent_alone(name, make_trainer, tmp_path):
-    bench, _ = make_trainer(name)
-    shape, base = bench.batch([1]).shape, tiny.build(name)
+def test_untrained_patch_is_the_base_and_a_trained_one_leaves_the_parent_alone(name, make_training, tmp_path):
+    training = make_training(name)
+    shape, base = training.collate([1]).shape, tiny.build(name)
     before = stock_sample(base, shape)
-    assert torch.equal(stock_sample(apply_adapter(base, bench.export(tmp_path), 1, "shortcut"), shape), before)
-    jumble(bench)
-    assert not close(stock_sample(apply_adapter(base, bench.export(tmp_path), 1, "shortcut"), shape), before, 0.01)
+    assert torch.equal(stock_sample(apply_adapter(base, training.export(tmp_path), 1, "shortcut"), shape), before)
+    jumble(training)
+    assert not close(stock_sample(apply_adapter(base, training.export(tmp_path), 1, "shortcut"), shape), before, 0.01)
     assert torch.equal(stock_sample(base, shape), before)
 
 
 @each_family
 @pytest.mark.parametrize("checkpointing", [False, True])
-def test_gradients_match_finite_differences(name, checkpointing, make_trainer):
-    bench, _ = make_trainer(name, gradient_checkpointing=checkpointing)
-    jumble(bench)
-    batch, net = bench.batch([1, 2]), bench.net
+def test_gradients_match_finite_differences(name, checkpointing, make_training):
+    training = make_training(name, gradient_checkpointing=checkpointing)
+    jumble(training)
+    batch, net = training.collate([1, 2]), training.net
     x, probe = (stock_noise(batch.shape, seed).to(net.device) for seed in (1, 2))
     level, guidance, jump = (
         net.schedule.level(torch.tensor([0.7, 0.4])),
@@ -81,35 +81,37 @@ def test_gradients_match_finite_differences(name, checkpointing, make_trainer):
 
 
 @each_family
-def test_the_trainers_teacher_is_comfyuis(name, make_trainer):
+def test_the_trainers_teacher_is_comfyuis(name, make_training):
     base = tiny.build(name)
     is_flow = isinstance(base.model.model_sampling, comfy.model_sampling.CONST)
-    bench, _ = make_trainer(name, negative_prompt="a blurry photo", **({"shift": 2.0} if is_flow else {}))
-    jumble(bench)
+    training = make_training(name, negative_prompt="a blurry photo", **({"shift": 2.0} if is_flow else {}))
+    jumble(training)
     if is_flow:
         base.add_object_patch("model_sampling", shifted(base.model.model_sampling, 2.0))
-    batch = bench.batch([2])
-    ours = generate(bench.net, "teacher", stock_noise(batch.shape).to(bench.device), batch.conditions, 4, 2.5)
+    batch = training.collate([2])
+    ours = generate(
+        training.net, "teacher", stock_noise(batch.shape).to(training.base.device), batch.conditions, 4, 2.5
+    )
     scale = {"guidance": 2.5} if name == "flux" else {"cfg": 2.5}
-    assert close(bench.model.process_latent_out(ours), stock_sample(base, batch.shape, 4, **scale), 1e-4)
+    assert close(training.base.model.process_latent_out(ours), stock_sample(base, batch.shape, 4, **scale), 1e-4)
 
 
 @each_family
 @each_method
-def test_training_lowers_the_loss_and_the_nodes_reproduce_the_student(name, method, make_trainer, tmp_path):
-    bench, trainer = make_trainer(name, method=method, steps=8, lr=1e-3, batch_size=4, gradient_checkpointing=False)
+def test_training_lowers_the_loss_and_the_nodes_reproduce_the_student(name, method, make_training, tmp_path):
+    training = make_training(name, method=method, steps=8, lr=1e-3, batch_size=4, gradient_checkpointing=False)
     errors = []
     for _ in range(8):
-        errors.append(trainer.update()["distil"])
-        trainer.step = 0
+        errors.append(training.trainer.update()["distil"])
+        training.trainer.step = 0
     assert errors[-1] < errors[0]
 
-    jumble(bench)
-    patched = apply_adapter(tiny.build(name), bench.export(tmp_path), 1, method)
-    batch = bench.batch([2])
-    noise = stock_noise(batch.shape).to(bench.device)
-    inside = generate(bench.net, method, noise, batch.conditions, 4, bench.usual_guidance)
-    assert close(through_nodes(patched, batch.shape), bench.model.process_latent_out(inside), 1e-3)
+    jumble(training)
+    patched = apply_adapter(tiny.build(name), training.export(tmp_path), 1, method)
+    batch = training.collate([2])
+    noise = stock_noise(batch.shape).to(training.base.device)
+    inside = generate(training.net, method, noise, batch.conditions, 4, training.plan.usual_guidance)
+    assert close(through_nodes(patched, batch.shape), training.base.model.process_latent_out(inside), 1e-3)
 
 
 @each_family
@@ -118,20 +120,20 @@ def test_training_lowers_the_loss_and_the_nodes_reproduce_the_student(name, meth
     [{"method": "shortcut", "precision": "bf16"}, {"method": "flash", "precision": "bf16", "fp8_base": True}],
     ids=["shortcut-bf16", "flash-fp8"],
 )
-def test_every_term_trains_in_low_precision(name, settings, make_trainer):
-    bench, trainer = make_trainer(name, **settings, **WHOLE_METHOD, batch_size=6)
-    losses = trainer.update()
+def test_every_term_trains_in_low_precision(name, settings, make_training):
+    training = make_training(name, **settings, **WHOLE_METHOD, batch_size=6)
+    losses = training.trainer.update()
     assert all(losses[f"{network}_gradient_norm"] > 0 for network in ("student", "discriminator", "critic"))
-    assert {weight.dtype for weight in bench.net.trainable("student").values()} == {torch.float32}
-    stored = {layer.base_layer.weight.dtype for layer in bench.net.roles.layers.values()}
+    assert {weight.dtype for weight in training.net.trainable("student").values()} == {torch.float32}
+    stored = {layer.base_layer.weight.dtype for layer in training.net.roles.layers.values()}
     assert (torch.float8_e4m3fn if settings.get("fp8_base") else torch.bfloat16) in stored
 
 
 @each_family
-def test_an_adapter_works_however_the_base_is_loaded_or_styled(name, make_trainer, tmp_path, monkeypatch):
-    bench, _ = make_trainer(name)
-    jumble(bench)
-    path, shape, base = bench.export(tmp_path), bench.batch([1]).shape, tiny.build(name)
+def test_an_adapter_works_however_the_base_is_loaded_or_styled(name, make_training, tmp_path, monkeypatch):
+    training = make_training(name)
+    jumble(training)
+    path, shape, base = training.export(tmp_path), training.collate([1]).shape, tiny.build(name)
 
     # Flux embeds 1000 times its guidance, which bf16 holds exactly at 4 but not at 3.5.
     guidance = 4.0 if name == "flux" else None
@@ -157,10 +159,32 @@ def test_an_adapter_works_however_the_base_is_loaded_or_styled(name, make_traine
     assert starved.model.model_lowvram
 
 
-def test_flux_guidance_comes_from_the_slider_or_else_the_conditioning(make_trainer, tmp_path):
-    bench, _ = make_trainer("flux")
-    jumble(bench)
-    patched, shape = apply_adapter(tiny.build("flux"), bench.export(tmp_path), 1, "shortcut"), (1, 16, 8, 8)
+@pytest.mark.parametrize(("name", "method"), [("sd15", "flash"), ("flux", "shortcut"), ("wan", "shortcut")])
+def test_the_denoiser_reads_no_value_back_from_the_device(name, method, make_training):
+    """Meta tensors hold no values, so any wait for the device, or any stray CPU tensor, raises."""
+    training = make_training(name, on="meta", method=method, **WHOLE_METHOD, batch_size=6)
+    losses = training.trainer.objective.backward(0, 0.9)
+    assert all(losses[term].is_meta for term in ("distil", "discriminator", "critic"))
+
+
+@each_family
+def test_the_rows_patch_size_is_the_networks(name, make_training):
+    training = make_training(name)
+    network, family = training.base.model.diffusion_model, training.base.family
+    assert torch.tensor(getattr(network, "patch_size", 1)).flatten()[-1] == family.patch_size
+
+
+def test_frames_must_suit_the_family(make_training):
+    with pytest.raises(FewStepError, match=r"frames: must be 1, 5, 9, ... \(4n \+ 1\), not 6"):
+        make_training("wan", frames=6)
+    with pytest.raises(FewStepError, match="frames: SD3 is not a video model"):
+        make_training("sd3", frames=5)
+
+
+def test_flux_guidance_comes_from_the_slider_or_else_the_conditioning(make_training, tmp_path):
+    training = make_training("flux")
+    jumble(training)
+    patched, shape = apply_adapter(tiny.build("flux"), training.export(tmp_path), 1, "shortcut"), (1, 16, 8, 8)
     by_node = stock_sample(patched, shape, guidance=4.5)
     assert close(through_nodes(patched, shape, guidance=4.5), by_node, 1e-5)
     assert not close(through_nodes(patched, shape), by_node, 1e-3)
@@ -169,16 +193,16 @@ def test_flux_guidance_comes_from_the_slider_or_else_the_conditioning(make_train
 
 
 @each_method
-def test_the_adapter_brings_its_shift_unless_the_user_sets_one(method, make_trainer, tmp_path):
-    bench, _ = make_trainer("sd3", method=method, shift=1.5)
-    base, path = tiny.build("sd3"), bench.export(tmp_path)
+def test_the_adapter_brings_its_shift_unless_the_user_sets_one(method, make_training, tmp_path):
+    training = make_training("sd3", method=method, shift=1.5)
+    base, path = tiny.build("sd3"), training.export(tmp_path)
     assert samplers.plan_for_adapter(apply_adapter(base, path, 1, method), 2)[1].tolist() == pytest.approx([1, 0.6, 0])
     base.add_object_patch("model_sampling", shifted(base.model.model_sampling, 4))
     assert samplers.plan_for_adapter(apply_adapter(base, path, 1, method), 2)[1].tolist() == pytest.approx([1, 0.8, 0])
 
 
-def test_an_adapter_refuses_other_bases_and_takes_a_fine_tune(make_trainer, tmp_path):
-    path = make_trainer("sd3")[0].export(tmp_path)
+def test_an_adapter_refuses_other_bases_and_takes_a_fine_tune(make_training, tmp_path):
+    path = make_training("sd3").export(tmp_path)
     with pytest.raises(FewStepError, match="another base: SD3, and this model is Flux dev"):
         apply_adapter(tiny.build("flux"), path, 1, "shortcut")
     with pytest.raises(FewStepError, match="another base: a SD3 model with different weights"):

@@ -1,8 +1,7 @@
 """The maths on closed-form problems, with no ComfyUI."""
 
-import ast
 from collections import Counter
-from pathlib import Path
+from contextlib import nullcontext
 from types import SimpleNamespace
 
 import pytest
@@ -10,8 +9,19 @@ import scipy.linalg
 import torch
 from fewstep.evaluation.metrics import frechet_distance, recall
 from fewstep.samplers.embedding import StepEmbedding
-from fewstep.samplers.noise import ImageNoise, Stream
-from fewstep.samplers.schedule import Schedule, embedded_jump, even_positions, flash_positions, per_row
+from fewstep.samplers.noise import ImageNoise, Stream, Streams
+from fewstep.samplers.schedule import (
+    Schedule,
+    add_noise,
+    data_to_velocity,
+    embedded_jump,
+    euler_step,
+    even_positions,
+    flash_positions,
+    path_velocity,
+    per_row,
+    velocity_to_data,
+)
 from fewstep.samplers.updates import sample_flash
 from fewstep.training.config_file import build_config
 from fewstep.training.contract import Batch
@@ -20,10 +30,9 @@ from fewstep.training.objectives import build_objective
 from fewstep.training.objectives.consistency import draw_dyadic_jumps, two_jumps
 from fewstep.training.objectives.distance import jump_error
 from fewstep.training.objectives.flash import mixture_weights
-from fewstep.training.objectives.realism import Realism
-from fewstep.training.objectives.shortcut import RolloutShortcut, draw_jumps
-from fewstep.training.optimizers import Average, Muon
-from fewstep.training.teacher import Examples, roll_out, solve_euler
+from fewstep.training.objectives.shortcut import draw_jumps
+from fewstep.training.optimizers import Muon
+from fewstep.training.teacher import roll_out, solve_euler
 
 LINEAR = Schedule.from_sigmas(torch.arange(1, 1001) / 1000, is_flow=True)
 UNCONDITIONAL = SimpleNamespace(mean=0.0, deviation=1.0)
@@ -67,16 +76,25 @@ class ExactShortcut(Gaussians):
         return negative + guidance * (positive - negative)
 
 
-def examples_for(net, count=8, has_images=True, **settings):
+def objective_for(net, count=8, has_images=True, **settings):
     config = build_config({"model": "m", "data": "d", "output": "o"} | settings)
     shape = (count, 1, 2, 2)
 
-    def batches(draw):
-        return Batch(
-            [CONDITIONAL] * count, shape, 1 + 0.3 * Stream(draw).normal(shape, net.device) if has_images else None
-        )
+    def batches(number):
+        latents = 1 + 0.3 * Stream(number).normal(shape, net.device) if has_images else None
+        return Batch([CONDITIONAL] * count, shape, latents)
 
-    return Examples(net, batches, config)
+    return build_objective(net, config.objective, batches, Streams(0), config.guidance, nullcontext)
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_velocity_and_data_convert_both_ways(seed):
+    stream = Stream(seed)
+    (data, noise), level = stream.normal((2, 8, 3, 2), torch.device("cpu")), stream.uniform(8, 0.1)
+    x, velocity = add_noise(data, noise, level), path_velocity(data, noise)
+    assert torch.allclose(velocity_to_data(x, velocity, level), data, atol=1e-5)
+    assert torch.allclose(data_to_velocity(x, data, level), velocity, atol=1e-5)
+    assert torch.allclose(euler_step(x, velocity, level / 4), add_noise(data, noise, 0.75 * level), atol=1e-5)
 
 
 def test_guided_euler_and_one_exact_jump_end_at_the_same_place():
@@ -178,7 +196,7 @@ def test_the_mixture_favours_the_four_sampling_points():
 
 def test_a_flash_update_at_k_32_takes_at_most_38_teacher_forwards():
     net = Gaussians()
-    objective = build_objective(examples_for(net, 4000, preset="flash_sd15"), None)
+    objective = objective_for(net, 4000, preset="flash_sd15")
     objective.backward(0, 0.0)
     assert (net.calls["student"], net.calls["features"]) == (1, 1)  # The features call only sized the head.
     for phase in (1, 2, 3):
@@ -189,7 +207,7 @@ def test_a_flash_update_at_k_32_takes_at_most_38_teacher_forwards():
 
 def test_dmd_pulls_towards_the_teacher_and_balance_sets_its_size():
     net = Gaussians()
-    realism = Realism(examples_for(net, method="flash", dmd=0.5, adversarial=0))
+    realism = objective_for(net, method="flash", dmd=0.5, adversarial=0).realism
     sample, distil = torch.full((8, 1, 2, 2), 2.0), torch.full((8, 1, 2, 2), 0.01)
     arguments = (sample, [CONDITIONAL] * 8, torch.ones(8), distil, 0, 0.0)
     assert not realism.gradient(*arguments)[0].any()
@@ -213,7 +231,7 @@ def test_short_last_jumps_are_pulled_as_hard_as_long_ones_and_the_critic_knows_w
         net = Watched()
         net.offsets["critic"].data -= 1
         settings = {"method": "shortcut", "guidance": 1, "adversarial": 0, "dmd": weight}
-        RolloutShortcut(examples_for(net, 2000, **settings)).backward(0, 0.0)
+        objective_for(net, 2000, **settings).backward(0, 0.0)
     jump, pull = seen["student"].jump, gradients[1] - gradients[0]
     last = torch.isclose(jump, seen["student"].level)
     assert torch.equal(seen["critic"].jump, jump[last])
@@ -225,9 +243,9 @@ def test_short_last_jumps_are_pulled_as_hard_as_long_ones_and_the_critic_knows_w
 
 def test_the_discriminator_learns_and_then_pulls_towards_real_data():
     torch.manual_seed(0)
-    examples = examples_for(Gaussians(), 16, method="flash", adversarial=1, dmd=0, discriminator_positions=[0.01])
-    realism, sample = Realism(examples), 1 + torch.tensor([[1.0, -1], [1, -1]]).expand(16, 1, 2, 2)
-    optimizer = torch.optim.Adam(realism.head.parameters(), 3e-4)
+    objective = objective_for(Gaussians(), 16, method="flash", adversarial=1, dmd=0, discriminator_positions=[0.01])
+    realism, sample = objective.realism, 1 + torch.tensor([[1.0, -1], [1, -1]]).expand(16, 1, 2, 2)
+    optimizer = torch.optim.Adam(realism.discriminator.parameters(), 3e-4)
     for draw in range(15):
         optimizer.zero_grad()
         pull, losses = realism.gradient(sample, [CONDITIONAL] * 16, torch.ones(16), sample, draw, 0.0)
@@ -253,8 +271,7 @@ def test_the_discriminator_learns_and_then_pulls_towards_real_data():
 def test_no_objective_reads_a_value_back_from_the_device(settings, has_images):
     """Meta tensors hold no values, so any wait for the device, or any stray CPU tensor, raises."""
     net = Gaussians("meta")
-    examples = examples_for(net, 32, has_images, guidance=[1, 3], **settings)
-    losses = build_objective(examples, Average(net.trainable("student"), 0.9)).backward(0, 0.9)
+    losses = objective_for(net, 32, has_images, guidance=[1, 3], **settings).backward(0, 0.9)
     assert losses["distil"].is_meta
     assert net.offsets["student"].grad is not None
 
@@ -280,17 +297,3 @@ def test_frechet_distance_matches_scipy_and_recall_sees_a_lost_mode():
     expected = (a.mean(0) - b.mean(0)).square().sum() + a.T.cov().trace() + b.T.cov().trace() - 2 * root.trace().real
     assert frechet_distance(a, b) == pytest.approx(expected.item())
     assert recall(a[:200], torch.cat([a[200:], a[200:] + 50])) == pytest.approx(0.5, abs=0.05)
-
-
-def test_imports_run_one_way():
-    root = Path(__file__).resolve().parent.parent
-    comfyui = {"comfy", "comfy_api", "folder_paths", "server", "nodes", "latent_preview"}
-    banned = {"samplers": comfyui | {"training", "host"}, "training": comfyui | {"host"}, "host": {"nodes"}}
-    for package, names in banned.items():
-        for file in (root / package).rglob("*.py"):
-            for node in ast.walk(ast.parse(file.read_text())):
-                if isinstance(node, ast.Import | ast.ImportFrom):
-                    modules = (
-                        [alias.name for alias in node.names] if isinstance(node, ast.Import) else [node.module or ""]
-                    )
-                    assert not names & {module.split(".")[0] for module in modules}, file

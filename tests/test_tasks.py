@@ -10,7 +10,8 @@ from data_folders import write_pair
 from fewstep.errors import FewStepError
 from fewstep.host.sampling import samplers
 from fewstep.host.sampling.adapters import apply_adapter
-from fewstep.host.training import workbench
+from fewstep.host.training import base as base_module
+from fewstep.host.training import plan
 from fewstep.samplers.schedule import pure_noise
 from fewstep.training.generate import generate
 from support import close, jumble, prompt, stock_noise, stock_sample
@@ -28,8 +29,8 @@ TASKS = {
 
 
 def use_control(monkeypatch, folder, build):
-    monkeypatch.setattr(workbench, "find_file", lambda *_: folder / "data/a.txt")
-    monkeypatch.setattr(workbench, "load_control", lambda *_: build())
+    monkeypatch.setattr(plan, "find_file", lambda *_: folder / "data/a.txt")
+    monkeypatch.setattr(base_module, "load_control", lambda *_: build())
 
 
 def stock_inputs(name, task, control, files):
@@ -50,7 +51,7 @@ def stock_inputs(name, task, control, files):
 
 @pytest.mark.parametrize("method", ["shortcut", "flash"])
 @pytest.mark.parametrize("case", TASKS)
-def test_the_trainer_and_the_samplers_carry_the_same_conditioning(case, method, make_trainer, tmp_path, monkeypatch):
+def test_the_trainer_and_the_samplers_carry_the_same_conditioning(case, method, make_training, tmp_path, monkeypatch):
     name, task, control = TASKS[case]
     files = write_pair(tmp_path / "data", [".mask", ".lowres", ".face", *[".control"] * (task == "depth")])
     settings = {
@@ -64,16 +65,16 @@ def test_the_trainer_and_the_samplers_carry_the_same_conditioning(case, method, 
     if control:
         use_control(monkeypatch, tmp_path, control)
         settings["control"] = "a"
-    bench, trainer = make_trainer(name, **settings)
-    assert trainer.update()["discriminator_gradient_norm"] > 0
-    jumble(bench)
+    training = make_training(name, **settings)
+    assert training.trainer.update()["discriminator_gradient_norm"] > 0
+    jumble(training)
 
     positive, negative, latent = stock_inputs(name, task, control, files)
-    batch, base = bench.batch([1]), tiny.build(name)
-    noise = stock_noise(batch.shape).to(bench.device)
+    batch, base = training.collate([1]), tiny.build(name)
+    noise = stock_noise(batch.shape).to(training.base.device)
     if "noise_mask" in latent:
         # On an epsilon model the sampler starts from the source plus noise, and noises the kept part a little less.
-        top = bench.net.schedule.level(torch.ones(1)).item()
+        top = training.net.schedule.level(torch.ones(1)).item()
         kept = top * noise + (1 - top) * batch.latents
         start = torch.lerp(
             kept,
@@ -83,58 +84,58 @@ def test_the_trainer_and_the_samplers_carry_the_same_conditioning(case, method, 
         noise = start / pure_noise(torch.ones_like(noise), torch.tensor(top))
 
     def inside(who, steps):
-        return bench.model.process_latent_out(
-            generate(bench.net, who, noise, batch.conditions, steps, bench.usual_guidance)
+        return training.base.model.process_latent_out(
+            generate(training.net, who, noise, batch.conditions, steps, training.plan.usual_guidance)
         )
 
     inputs = {"positive": positive, "negative": negative, "latent": latent["samples"], "mask": latent.get("noise_mask")}
     if name == "inpaint":
         inputs["latent"] = latent["samples"] = 0 * latent["samples"]
-    assert close(inside("teacher", 2), stock_sample(base, batch.shape, 2, bench.usual_guidance, **inputs), 1e-3)
-    patched = apply_adapter(base, bench.export(tmp_path), 1, method)
+    assert close(inside("teacher", 2), stock_sample(base, batch.shape, 2, training.plan.usual_guidance, **inputs), 1e-3)
+    patched = apply_adapter(base, training.export(tmp_path), 1, method)
     result = samplers.run_sampler(patched, samplers.plan_for_adapter(patched, 1), positive, latent, 0)
     assert close(inside(method, 1), result["samples"], 1e-3)
 
 
-def test_a_controlnet_leaves_checkpointed_gradients_right(make_trainer, tmp_path, monkeypatch):
+def test_a_controlnet_leaves_checkpointed_gradients_right(make_training, tmp_path, monkeypatch):
     write_pair(tmp_path / "data", [])
     use_control(monkeypatch, tmp_path, tiny.control_net)
     settings = {"method": "flash", "task": "canny", "control": "a", "data": str(tmp_path / "data")}
     gradients = []
     for checkpointing in (False, True):
-        bench, trainer = make_trainer("sd15", gradient_checkpointing=checkpointing, **settings)
-        jumble(bench)
-        trainer.update()
-        gradients.append(trainer.gradients["student"])
+        training = make_training("sd15", gradient_checkpointing=checkpointing, **settings)
+        jumble(training)
+        training.trainer.update()
+        gradients.append(training.trainer.gradients["student"])
     assert close(*gradients, 1e-4)
 
 
-def test_a_face_is_pasted_into_an_inpainting_models_mask(make_trainer, tmp_path):
+def test_a_face_is_pasted_into_an_inpainting_models_mask(make_training, tmp_path):
     files = write_pair(tmp_path / "data", [".mask", ".face"])
-    bench, _ = make_trainer("inpaint", task="face_swap", data=str(tmp_path / "data"))
-    given, vae = bench.dataset.item(1)[2]["concat_latent_image"], tiny.Vae("inpaint")
+    training = make_training("inpaint", task="face_swap", data=str(tmp_path / "data"))
+    given, vae = training.dataset.item(1)[2]["concat_latent_image"], tiny.Vae("inpaint")
     assert torch.equal(given[..., 6:, :], vae.encode(files["image"])[..., 6:, :])
     assert torch.allclose(given[..., 2:6, 1:5], vae.encode(files["face"])[..., ::2, ::2])
 
 
 @pytest.mark.parametrize(("name", "task", "key"), [("inpaint", "inpaint", "mask"), ("x4", "upscale", "concat_image")])
-def test_absent_companions_are_made(name, task, key, make_trainer, tmp_path):
+def test_absent_companions_are_made(name, task, key, make_training, tmp_path):
     write_pair(tmp_path / "data", [])
-    bench, trainer = make_trainer(name, task=task, data=str(tmp_path / "data"))
-    assert bench.dataset.item(1)[2][key].float().std() > 0.1
-    assert trainer.update()["student_gradient_norm"] > 0
+    training = make_training(name, task=task, data=str(tmp_path / "data"))
+    assert training.dataset.item(1)[2][key].float().std() > 0.1
+    assert training.trainer.update()["student_gradient_norm"] > 0
 
 
-def test_a_task_that_the_model_cannot_do_is_refused(make_trainer):
+def test_a_task_that_the_model_cannot_do_is_refused(make_training):
     with pytest.raises(FewStepError, match="an inpainting model, which can learn inpaint or face_swap, not text"):
-        make_trainer("inpaint")
+        make_training("inpaint")
 
 
 @pytest.mark.parametrize("method", ["shortcut", "flash"])
-def test_a_nine_channel_model_leaves_the_unmasked_area_unchanged(method, make_trainer, tmp_path):
+def test_a_nine_channel_model_leaves_the_unmasked_area_unchanged(method, make_training, tmp_path):
     files = write_pair(tmp_path / "data", [".mask"])
-    bench, _ = make_trainer("inpaint", method=method, task="inpaint", data=str(tmp_path / "data"))
-    patched = apply_adapter(tiny.build("inpaint"), bench.export(tmp_path), 1, method)
+    training = make_training("inpaint", method=method, task="inpaint", data=str(tmp_path / "data"))
+    patched = apply_adapter(tiny.build("inpaint"), training.export(tmp_path), 1, method)
     positive, _, latent = stock.InpaintModelConditioning().encode(
         prompt(), prompt(""), files["image"], tiny.Vae("inpaint"), files["mask"][..., 0]
     )

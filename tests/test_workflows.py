@@ -102,7 +102,7 @@ def shrink_training(graph, checkpoint):
 
 
 @each_workflow
-def test_it_opens_as_saved_and_runs_to_an_image(name, page, server, make_trainer, tmp_path, request):
+def test_it_opens_as_saved_and_runs_to_an_image(name, page, server, make_training, tmp_path, request):
     graph = graph_from_front_end(page, WORKFLOWS[name])
     assert graph == executable_graph(WORKFLOWS[name])
     if name.startswith("train"):
@@ -111,11 +111,11 @@ def test_it_opens_as_saved_and_runs_to_an_image(name, page, server, make_trainer
     elif not name.startswith("demo"):
         [model] = [TINY_MODELS[word] for word in name.split("_") if word in TINY_MODELS]
         write_pair(tmp_path / "pairs", [])
-        bench, _ = make_trainer(model, method="flash" if "flash" in name else "shortcut", data=str(tmp_path / "pairs"))
-        jumble(bench)
+        training = make_training(model, method="flash" if "flash" in name else "shortcut", data=str(tmp_path / "pairs"))
+        jumble(training)
         for inputs in (node["inputs"] for node in graph.values()):
             if "adapter" in inputs:
-                shutil.copy(bench.export(tmp_path), server.folder("models/loras") / inputs["adapter"])
+                shutil.copy(training.export(tmp_path), server.folder("models/loras") / inputs["adapter"])
             if "lora_name" in inputs:
                 save_file(tiny.style_lora(tiny.build(model)), server.folder("models/loras") / inputs["lora_name"])
         shrink(graph, model)

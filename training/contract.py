@@ -11,6 +11,7 @@ from ..samplers.schedule import Schedule
 
 Role = Literal["teacher", "student", "critic"]
 Losses = dict[str, Tensor]
+GuidanceRange = tuple[float, float]
 T = TypeVar("T")
 
 
@@ -54,23 +55,25 @@ class Batch:
     """None when the data is prompts alone."""
 
 
+# A micro-step is one forward and backward pass, counted from the start of the run. An update takes `accumulation`.
 Batches = Callable[[int], Batch]
+RealLatents = Callable[[int], tuple[Tensor, Sequence[Condition]]]
 
 
 @dataclass(frozen=True)
-class Learner:
-    """A network that is trained, and whether it is in each phase of the run."""
+class TrainedNetwork:
+    """A network's weights, which are updated in each phase whose entry in `phases` is not zero."""
 
     weights: dict[str, nn.Parameter]
     phases: Sequence[float]
 
 
 class Objective(Protocol):
-    def helpers(self) -> dict[str, Learner]:
-        """The networks that learn beside the student, by name."""
+    def auxiliary_networks(self) -> dict[str, TrainedNetwork]:
+        """The networks that are trained beside the student, by name."""
 
-    def backward(self, draw: int, progress: float) -> Losses:
-        """Accumulates the gradients of one batch. Only `draw` and the weights decide the result."""
+    def backward(self, micro_step: int, progress: float) -> Losses:
+        """Accumulates the gradients of one batch. Only `micro_step` and the weights decide the result."""
 
 
 def pick(items: Sequence[T], rows: Tensor) -> list[T]:

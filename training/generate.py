@@ -6,10 +6,10 @@ from typing import Literal
 import torch
 from torch import Tensor
 
+from ..adapter_file import Method
 from ..samplers.noise import ImageNoise
-from ..samplers.schedule import embedded_jump, even_positions, pure_noise
+from ..samplers.schedule import embedded_jump, even_positions, pure_noise, velocity_to_data
 from ..samplers.updates import sample_flash, sample_shortcut
-from .config import Method
 from .contract import Condition, Denoiser
 from .teacher import guided_velocity
 
@@ -33,7 +33,7 @@ def generate(
         else:
             jump = embedded_jump(net.schedule, level, next_level).expand(len(x))
             velocity = net.velocity("student", x, rows, conditions, scales, jump)
-        return x - float(level) * velocity
+        return velocity_to_data(x, velocity, level)
 
     levels = net.schedule.level(even_positions(steps)).float()
     x = pure_noise(noise, levels[:1])

@@ -1,4 +1,4 @@
-"""Optimisers, the learning-rate curve and the running average of the weights."""
+"""Optimisers, the learning-rate curve and the moving average of the weights."""
 
 from collections import defaultdict
 from collections.abc import Iterator
@@ -9,8 +9,14 @@ from torch import Tensor, nn
 
 from ..errors import FewStepError
 from .config import Config
+from .torch_internals import add_each_, lerp_each, lerp_each_, mul_each_
 
 WARM_UP_UPDATES = 20
+ADAM_BETAS = (0.9, 0.99)
+# The quintic a x + b x^3 + c x^5 of Jordan et al.'s Muon, chosen for its steep slope at zero.
+NEWTON_SCHULZ = (3.4445, -4.775, 2.0315)
+# The typical RMS of an AdamW update (Liu et al., arXiv 2502.16982). Muon's is scaled to match it.
+ADAMW_UPDATE_RMS = 0.2
 
 
 def orthogonalise(matrices: Tensor) -> Tensor:
@@ -18,9 +24,10 @@ def orthogonalise(matrices: Tensor) -> Tensor:
     tall = matrices.shape[1] > matrices.shape[2]
     x = matrices.mT if tall else matrices
     x = x / x.norm(dim=(1, 2), keepdim=True).clamp(min=1e-12)
+    a, b, c = NEWTON_SCHULZ
     for _ in range(5):
         gram = x @ x.mT
-        x = torch.baddbmm(x, torch.baddbmm(gram, gram, gram, beta=-4.775, alpha=2.0315), x, beta=3.4445)
+        x = torch.baddbmm(x, torch.baddbmm(gram, gram, gram, beta=b, alpha=c), x, beta=a)
     return x.mT if tall else x
 
 
@@ -46,11 +53,11 @@ class Muon(torch.optim.Optimizer):
                 by_shape[parameter.shape].append(parameter)
             for same in by_shape.values():
                 gradients, momenta = [p.grad for p in same], [self.state[p]["momentum"] for p in same]
-                torch._foreach_lerp_(momenta, gradients, 1 - group["momentum"])
-                ahead = torch.stack(torch._foreach_lerp(gradients, momenta, group["momentum"])).flatten(2)
+                lerp_each_(momenta, gradients, 1 - group["momentum"])
+                ahead = torch.stack(lerp_each(gradients, momenta, group["momentum"])).flatten(2)
                 updates = orthogonalise(ahead.to(self.dtype)).to(ahead.dtype).reshape(len(same), *same[0].shape)
-                torch._foreach_mul_(same, 1 - group["lr"] * group["weight_decay"])
-                torch._foreach_add_(same, updates.unbind(), alpha=-group["lr"] * 0.2 * max(ahead.shape[1:]) ** 0.5)
+                mul_each_(same, 1 - group["lr"] * group["weight_decay"])
+                add_each_(same, updates.unbind(), alpha=-group["lr"] * ADAMW_UPDATE_RMS * max(ahead.shape[1:]) ** 0.5)
 
 
 def build_optimizers(parameters: list[nn.Parameter], config: Config, dtype: torch.dtype) -> list[torch.optim.Optimizer]:
@@ -62,15 +69,35 @@ def build_optimizers(parameters: list[nn.Parameter], config: Config, dtype: torc
             raise FewStepError(
                 "optimizer: adamw8bit needs bitsandbytes. Install it, or choose muon or adamw."
             ) from error
-        return [AdamW8bit(parameters, lr=lr, betas=(0.9, 0.99), weight_decay=decay)]
+        return [AdamW8bit(parameters, lr=lr, betas=ADAM_BETAS, weight_decay=decay)]
     matrices = [p for p in parameters if config.optimizer == "muon" and p.ndim > 1]
     others = [p for p in parameters if config.optimizer != "muon" or p.ndim <= 1]
     optimizers: list[torch.optim.Optimizer] = []
     if matrices:
         optimizers.append(Muon(matrices, lr, decay, config.momentum, dtype))
     if others:
-        optimizers.append(torch.optim.AdamW(others, lr, betas=(0.9, 0.99), weight_decay=decay, fused=True))
+        optimizers.append(torch.optim.AdamW(others, lr, betas=ADAM_BETAS, weight_decay=decay, fused=True))
     return optimizers
+
+
+def optimizer_tensors(optimizer: torch.optim.Optimizer) -> dict[str, Tensor]:
+    """The optimiser's `state_dict` as `<parameter index>/<key>`. Its hyperparameters follow from the config."""
+    tensors = {}
+    for index, state in optimizer.state_dict()["state"].items():
+        for name, entry in state.items():
+            # bitsandbytes nests its quantised state, and loads it flat too.
+            for key, value in entry.items() if isinstance(entry, dict) else [(name, entry)]:
+                # Copied because it also shares tables between weights, which safetensors refuses.
+                tensors[f"{index}/{key}"] = torch.as_tensor(value).to("cpu", copy=True)
+    return tensors
+
+
+def load_optimizer_tensors(optimizer: torch.optim.Optimizer, tensors: dict[str, Tensor]) -> None:
+    state: dict[int, dict[str, Tensor | int]] = defaultdict(dict)
+    for name, value in tensors.items():
+        index, key = name.split("/")
+        state[int(index)][key] = int(value) if value.dtype == torch.int64 else value
+    optimizer.load_state_dict(optimizer.state_dict() | {"state": dict(state)})
 
 
 def learning_rate(config: Config, step: int) -> float:
@@ -79,7 +106,7 @@ def learning_rate(config: Config, step: int) -> float:
     return config.lr * min(1, (step + 1) / min(WARM_UP_UPDATES, config.steps / 10), cooling)
 
 
-class Average:
+class Ema:
     """An exponential moving average of the student. At decay 0 it is the student, and holds nothing."""
 
     def __init__(self, parameters: dict[str, nn.Parameter], decay: float) -> None:
@@ -92,7 +119,7 @@ class Average:
         if self.values:
             # A short memory at first, or a short run would average in its own starting point.
             decay = min(self.decay, (1 + step) / (10 + step))
-            torch._foreach_lerp_(list(self.values.values()), list(self.parameters.values()), 1 - decay)
+            lerp_each_(list(self.values.values()), list(self.parameters.values()), 1 - decay)
 
     @contextmanager
     def applied(self) -> Iterator[None]:

@@ -41,7 +41,9 @@ def claim_folder(folder: Path) -> Iterator[None]:
 class Saves:
     def __init__(self, config: Config) -> None:
         self.path = config.folder / STATE_NAME
-        self.identity: dict[str, Any] = config.model_dump(mode="json", exclude=set(FREE_ON_RESUME))
+        self.identity: dict[str, Any] = {
+            key: value for key, value in config.flat().items() if key not in FREE_ON_RESUME
+        }
 
     def require_same(self, more: dict[str, Any]) -> None:
         """Adds to what identifies the run, and refuses to go on if a saved run differs."""
@@ -66,13 +68,13 @@ class Saves:
     def write(self, trainer: Trainer, history: History) -> None:
         curves = {f"history/{name}": torch.tensor(points, dtype=torch.float64) for name, points in history.items()}
         header = json.dumps({"format_version": FORMAT_VERSION, "identity": self.identity})
-        write_tensors(self.path, trainer.state() | curves, {METADATA_KEY: header})
+        write_tensors(self.path, trainer.state_dict() | curves, {METADATA_KEY: header})
 
     def resume(self, trainer: Trainer) -> History:
         if not self.path.exists():
             return {}
         state = read_tensors(self.path)
-        trainer.restore(state)
+        trainer.load_state_dict(state)
         return {
             key.removeprefix("history/"): [(int(step), value) for step, value in points.tolist()]
             for key, points in state.items()

@@ -5,12 +5,13 @@ from dataclasses import dataclass
 from functools import lru_cache
 
 import torch
+from pydantic import Field
 from torch import Tensor
 
-from ..samplers.noise import Stream
+from ..samplers.noise import Streams
 from ..samplers.schedule import even_positions, per_row, pure_noise
-from .config import Config
-from .contract import Batches, Condition, Denoiser, Role, pick, rows_where
+from .contract import Batches, Condition, Denoiser, GuidanceRange, RealLatents, Role, pick, rows_where
+from .settings import ObjectiveSettings, Targets
 
 POOL_ROLLOUTS = 16
 
@@ -85,36 +86,45 @@ def roll_out(net: Denoiser, noise: Tensor, steps: int, conditions: Sequence[Cond
     return Rollout(levels, torch.stack(states), torch.stack([*velocities, velocities[-1]]), conditions, guidance)
 
 
-class Examples:
-    """What a draw learns from: a teacher rollout, or real latents.
+class RolloutSettings(ObjectiveSettings):
+    teacher_steps: int = Field(12, ge=2, le=128)
+    rollout_reuse: int = Field(4, ge=1, le=1024)
+    targets: Targets = "rollouts"
 
-    A rollout depends on its number alone, so the pool is only a cache and a saved run need not hold it.
-    """
+    def needs_rollouts(self, has_images: bool) -> bool:
+        return self.targets == "rollouts" or not has_images
 
-    def __init__(self, net: Denoiser, batches: Batches, config: Config, rank: int = 0) -> None:
-        self.net, self.batches, self.config, self.rank = net, batches, config, rank
-        self._numbered = lru_cache(maxsize=2 * POOL_ROLLOUTS)(self.new_rollout)
 
-    def stream(self, purpose: str, draw: int) -> Stream:
-        return Stream(purpose, self.config.seed, self.rank, draw)
+class RolloutPool:
+    """A rollout depends on its number alone, so the pool is only a cache and a saved run need not hold it."""
 
-    def guidance(self, stream: Stream, count: int) -> Tensor:
-        return stream.uniform(count, *self.config.guidance)
+    def __init__(
+        self, net: Denoiser, settings: RolloutSettings, batches: Batches, streams: Streams, guidance: GuidanceRange
+    ) -> None:
+        self.net, self.settings, self.batches, self.streams, self.guidance = net, settings, batches, streams, guidance
+        self._cached = lru_cache(maxsize=2 * POOL_ROLLOUTS)(self.solve)
 
-    def rollout(self, draw: int) -> Rollout:
-        newest = draw // self.config.rollout_reuse
-        window = min(POOL_ROLLOUTS, self.config.rollout_reuse, newest + 1)
-        return self._numbered(newest - draw % window)
+    def rollout(self, micro_step: int) -> Rollout:
+        newest = micro_step // self.settings.rollout_reuse
+        window = min(POOL_ROLLOUTS, self.settings.rollout_reuse, newest + 1)
+        return self._cached(newest - micro_step % window)
 
-    def real(self, draw: int) -> tuple[Tensor, Sequence[Condition]]:
-        """Latents and their conditions. With prompts alone, the teacher's samples stand in."""
-        batch = self.batches(draw)
+    def solve(self, number: int) -> Rollout:
+        batch, stream = self.batches(number), self.streams("rollout", number)
+        noise = stream.normal(batch.shape, self.net.device)
+        guidance = stream.uniform(len(noise), *self.guidance)
+        return roll_out(self.net, noise, self.settings.teacher_steps, batch.conditions, guidance)
+
+
+def real_latents(batches: Batches, pool: RolloutPool | None) -> RealLatents:
+    """A micro-step's latents and their conditions. With prompts alone, the teacher's samples stand in."""
+
+    def real(micro_step: int) -> tuple[Tensor, Sequence[Condition]]:
+        batch = batches(micro_step)
         if batch.latents is not None:
             return batch.latents, batch.conditions
-        rollout = self.rollout(draw)
+        assert pool is not None, "Without a teacher, the data must have images."
+        rollout = pool.rollout(micro_step)
         return rollout.end, rollout.conditions
 
-    def new_rollout(self, number: int) -> Rollout:
-        batch, stream = self.batches(number), self.stream("rollout", number)
-        noise = stream.normal(batch.shape, self.net.device)
-        return roll_out(self.net, noise, self.config.teacher_steps, batch.conditions, self.guidance(stream, len(noise)))
+    return real

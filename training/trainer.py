@@ -7,9 +7,10 @@ from accelerate import Accelerator
 from torch import Tensor, nn
 
 from ..errors import FewStepError
-from .config import PHASES, Config, phase_of
-from .contract import Learner, Objective
-from .optimizers import Average, build_optimizers, learning_rate
+from .config import Config
+from .contract import Objective, TrainedNetwork
+from .optimizers import Ema, build_optimizers, learning_rate, load_optimizer_tensors, optimizer_tensors
+from .settings import PHASES, phase_of
 
 MAX_GRADIENT_NORM = 1.0
 
@@ -21,14 +22,14 @@ class Trainer:
         self,
         objective: Objective,
         student: dict[str, nn.Parameter],
-        average: Average,
+        ema: Ema,
         config: Config,
         accelerator: Accelerator,
         dtype: torch.dtype,
     ) -> None:
-        self.objective, self.average, self.config, self.accelerator = objective, average, config, accelerator
-        self.learners = {"student": Learner(student, [1] * PHASES), **objective.helpers()}
-        self.networks = {name: learner.weights for name, learner in self.learners.items()}
+        self.objective, self.ema, self.config, self.accelerator = objective, ema, config, accelerator
+        self.trained = {"student": TrainedNetwork(student, [1] * PHASES), **objective.auxiliary_networks()}
+        self.networks = {name: network.weights for name, network in self.trained.items()}
         self.optimizers = {
             f"{name}.{index}": optimizer
             for name, parameters in self.networks.items()
@@ -41,15 +42,15 @@ class Trainer:
     def update(self) -> dict[str, float]:
         config, progress = self.config, self.step / self.config.steps
         losses: dict[str, list[Tensor]] = {}
-        learning = {
-            name: self.gradients[name] for name, learner in self.learners.items() if learner.phases[phase_of(progress)]
+        active = {
+            name: self.gradients[name] for name, network in self.trained.items() if network.phases[phase_of(progress)]
         }
-        for gradient in learning.values():
+        for gradient in active.values():
             gradient.zero_()
-        for draw in range(self.step * config.accumulation, (self.step + 1) * config.accumulation):
-            for name, loss in self.objective.backward(draw, progress).items():
+        for micro_step in range(self.step * config.accumulation, (self.step + 1) * config.accumulation):
+            for name, loss in self.objective.backward(micro_step, progress).items():
                 losses.setdefault(name, []).append(loss)
-        for name, gradient in learning.items():
+        for name, gradient in active.items():
             if self.accelerator.num_processes > 1:
                 gradient.copy_(self.accelerator.reduce(gradient, "mean"))
             norm = gradient.norm() / config.accumulation
@@ -63,38 +64,31 @@ class Trainer:
                 "Train in a new output folder with a lower lr, or with precision: fp32."
             )
         for name, optimizer in self.optimizers.items():
-            if name.partition(".")[0] in learning:
+            if name.partition(".")[0] in active:
                 optimizer.param_groups[0]["lr"] = learning_rate(config, self.step)
                 optimizer.step()
-        self.average.update(self.step)
+        self.ema.update(self.step)
         self.step += 1
         return dict(zip(losses, values.tolist(), strict=True))
 
-    def state(self) -> dict[str, Tensor]:
+    def state_dict(self) -> dict[str, Tensor]:
         state = {"step": torch.tensor(self.step), **self._weights()}
         for name, optimizer in self.optimizers.items():
-            for index, parameter in enumerate(optimizer.param_groups[0]["params"]):
-                for key, value in optimizer.state[parameter].items():
-                    # Copied because the 8-bit optimiser shares tables between weights, which safetensors refuses.
-                    state[f"optimizer/{name}/{index}/{key}"] = torch.as_tensor(value).to("cpu", copy=True)
+            state |= {f"optimizer/{name}/{key}": value for key, value in optimizer_tensors(optimizer).items()}
         return state
 
     @torch.no_grad()
-    def restore(self, state: dict[str, Tensor]) -> None:
+    def load_state_dict(self, state: dict[str, Tensor]) -> None:
         self.step = int(state["step"])
         for name, weight in self._weights().items():
             weight.copy_(state[name])
-        for path, value in state.items():
-            if path.startswith("optimizer/"):
-                _, name, index, key = path.split("/")
-                optimizer = self.optimizers[name]
-                parameter = optimizer.param_groups[0]["params"][int(index)]
-                optimizer.state[parameter][key] = (
-                    int(value) if value.dtype == torch.int64 else value.to(parameter.device)
-                )
+        for name, optimizer in self.optimizers.items():
+            prefix = f"optimizer/{name}/"
+            own = {key.removeprefix(prefix): value for key, value in state.items() if key.startswith(prefix)}
+            load_optimizer_tensors(optimizer, own)
 
     def _weights(self) -> dict[str, Tensor]:
-        groups: dict[str, Mapping[str, Tensor]] = {**self.networks, "average": self.average.values}
+        groups: dict[str, Mapping[str, Tensor]] = {**self.networks, "average": self.ema.values}
         return {f"{group}/{name}": weight for group, weights in groups.items() for name, weight in weights.items()}
 
 

@@ -16,77 +16,195 @@ class Tap:
     """Which of a block's outputs holds the image tokens, if it has several."""
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Family:
     name: str
     configs: tuple[str, ...]
     """Class names in comfy.supported_models. Subclasses do not count: they are other architectures."""
+    clip_type: str
+
+    resolution: int = 1024
+    fixed_resolution: bool = False
+    latent_scale: int
+    """Pixels per latent cell, along each side."""
+    time_scale: int = 1
+    """Frames per latent frame, after the first. Above 1 for a video model."""
+    patch_size: int
+    """Latent cells per token, along each side. 1 for a UNet."""
+    token_multiple: str | None = None
+    """The network's attribute that holds the multiple to which it pads its image tokens."""
+
     embedder: str
+    """The module whose output is the timestep embedding."""
     blocks: tuple[str, ...]
     """Class names of the modules that gradient checkpointing recomputes."""
     tap: Tap
-    clip_type: str
+    attention_layers: str = "attn|attention"
+    """A pattern for the layers of `lora_layers: attention`."""
+    zero_init_layers: str = "adaLN_modulation|final_layer|proj_out"
+    """A pattern for the layers that start at zero when training from scratch."""
+    adds_in_place: bool = False
+    """Whether its blocks add to their inputs in place, which the backward pass must be protected from."""
+    skip_readers: tuple[str, ...] = ()
+    """Class names of the modules that read a skip connection, to which a ControlNet later adds in place."""
+
     guidance: tuple[float, float]
     """The default range of a Shortcut adapter's slider."""
     usual_guidance: float
     defaults: dict[str, Any] = field(default_factory=dict)
-    adds_in_place: bool = False
-    is_video: bool = False
+    """Config keys whose default differs for this family."""
+
+    @property
+    def is_video(self) -> bool:
+        return self.time_scale > 1
 
 
 _SD15 = Family(
-    "SD1.5", ("SD15", "SD15_instructpix2pix"), "time_embed", ("ResBlock", "SpatialTransformer"), Tap("middle_block"),
-    "STABLE_DIFFUSION", (3, 9), 6, {"resolution": 512, "batch_size": 2, "accumulation": 2},
-)  # fmt: skip
-_SD3 = Family(
-    "SD3", ("SD3",), "t_embedder", ("JointBlock",), Tap("joint_blocks", 0.5, 1),
-    "SD3", (2, 7), 4.5,
-)  # fmt: skip
+    name="SD1.5",
+    configs=("SD15", "SD15_instructpix2pix"),
+    clip_type="STABLE_DIFFUSION",
+    resolution=512,
+    latent_scale=8,
+    patch_size=1,
+    embedder="time_embed",
+    blocks=("ResBlock", "SpatialTransformer"),
+    tap=Tap("middle_block"),
+    zero_init_layers=r"^out\.2|out_layers\.3|proj_out",
+    skip_readers=("ResBlock", "Downsample"),
+    guidance=(3, 9),
+    usual_guidance=6,
+    defaults={"batch_size": 2, "accumulation": 2},
+)
 _PIXART = Family(
-    "PixArt-alpha", ("PixArtAlpha",), "t_embedder", ("PixArtMSBlock",), Tap("blocks", 0.5),
-    "PIXART", (2, 7), 4.5,
-)  # fmt: skip
+    name="PixArt-alpha",
+    configs=("PixArtAlpha",),
+    clip_type="PIXART",
+    latent_scale=8,
+    patch_size=2,
+    embedder="t_embedder",
+    blocks=("PixArtMSBlock",),
+    tap=Tap("blocks", depth=0.5),
+    guidance=(2, 7),
+    usual_guidance=4.5,
+)
+_SD3 = Family(
+    name="SD3",
+    configs=("SD3",),
+    clip_type="SD3",
+    latent_scale=8,
+    patch_size=2,
+    embedder="t_embedder",
+    blocks=("JointBlock",),
+    tap=Tap("joint_blocks", depth=0.5, output=1),
+    guidance=(2, 7),
+    usual_guidance=4.5,
+)
+_AURAFLOW = Family(
+    name="AuraFlow",
+    configs=("AuraFlow",),
+    clip_type="STABLE_DIFFUSION",
+    latent_scale=8,
+    patch_size=2,
+    embedder="t_embedder",
+    blocks=("MMDiTBlock", "DiTBlock"),
+    tap=Tap("single_layers", depth=0.4),
+    guidance=(2, 5),
+    usual_guidance=3.5,
+)
 _FLUX = Family(
-    "Flux dev", ("Flux",), "time_in", ("DoubleStreamBlock", "SingleStreamBlock"), Tap("double_blocks", 1, 0),
-    "FLUX", (2, 5), 3.5, {"fp8_base": True, "rank": 16}, adds_in_place=True,
-)  # fmt: skip
+    name="Flux dev",
+    configs=("Flux",),
+    clip_type="FLUX",
+    latent_scale=8,
+    patch_size=2,
+    embedder="time_in",
+    blocks=("DoubleStreamBlock", "SingleStreamBlock"),
+    tap=Tap("double_blocks", depth=1, output=0),
+    attention_layers="attn|linear1|linear2",
+    adds_in_place=True,
+    guidance=(2, 5),
+    usual_guidance=3.5,
+    defaults={"fp8_base": True, "rank": 16},
+)
 _LUMINA = Family(
-    "Lumina2", ("Lumina2",), "t_embedder", ("JointTransformerBlock",), Tap("layers", 0.5),
-    "LUMINA2", (2, 6), 4,
-)  # fmt: skip
-_DEMO = {
-    "resolution": 112, "aspect_buckets": False, "batch_size": 32, "accumulation": 1, "rollout_reuse": 16,
-    "steps": 600, "lr": 4e-3, "saturation": 1,
-    "gradient_checkpointing": False, "save_every": 200, "preview_every": 0, "report_samples": 200,
-}  # fmt: skip
+    name="Lumina2",
+    configs=("Lumina2",),
+    clip_type="LUMINA2",
+    latent_scale=8,
+    patch_size=2,
+    token_multiple="pad_tokens_multiple",
+    embedder="t_embedder",
+    blocks=("JointTransformerBlock",),
+    tap=Tap("layers", depth=0.5),
+    guidance=(2, 6),
+    usual_guidance=4,
+)
+_QWEN_IMAGE = Family(
+    name="Qwen-Image",
+    configs=("QwenImage",),
+    clip_type="QWEN_IMAGE",
+    latent_scale=8,
+    patch_size=2,
+    embedder="time_text_embed",
+    blocks=("QwenImageTransformerBlock",),
+    tap=Tap("transformer_blocks", depth=0.5, output=1),
+    adds_in_place=True,
+    guidance=(2, 5),
+    usual_guidance=3,
+    defaults={"fp8_base": True, "rank": 16},
+)
+_WAN = Family(
+    name="Wan",
+    configs=("WAN21_T2V",),
+    clip_type="WAN",
+    resolution=624,
+    latent_scale=8,
+    time_scale=4,
+    patch_size=2,
+    embedder="time_embedding",
+    blocks=("WanAttentionBlock",),
+    tap=Tap("blocks", depth=0.5),
+    guidance=(3, 7),
+    usual_guidance=6,
+    defaults={"frames": 33, "report_samples": 0},
+)
+_DEMO: dict[str, Any] = {
+    "resolution": 112,
+    "fixed_resolution": True,
+    "guidance": (1, 4),
+    "usual_guidance": 2,
+    "defaults": {
+        "aspect_buckets": False,
+        "batch_size": 32,
+        "accumulation": 1,
+        "rollout_reuse": 16,
+        "steps": 600,
+        "lr": 4e-3,
+        "saturation": 1,
+        "gradient_checkpointing": False,
+        "save_every": 200,
+        "preview_every": 0,
+        "report_samples": 200,
+    },
+}
 
 FAMILIES = (
     _SD15,
-    replace(_SD15, name="SD x4 upscaler", configs=("SD_X4Upscaler",), defaults={"resolution": 512, "task": "upscale"}),
-    replace(_SD15, name="SDXL", configs=("SDXL", "SDXL_instructpix2pix"), defaults={}),
+    replace(_SD15, name="SD x4 upscaler", configs=("SD_X4Upscaler",), latent_scale=4, defaults={"task": "upscale"}),
+    replace(_SD15, name="SDXL", configs=("SDXL", "SDXL_instructpix2pix"), resolution=1024, defaults={}),
     _PIXART,
     replace(_PIXART, name="PixArt-Sigma", configs=("PixArtSigma",)),
     _SD3,
-    Family(
-        "AuraFlow", ("AuraFlow",), "t_embedder", ("MMDiTBlock", "DiTBlock"), Tap("single_layers", 0.4),
-        "STABLE_DIFFUSION", (2, 5), 3.5,
-    ),
+    _AURAFLOW,
     _FLUX,
     replace(_FLUX, name="Flux schnell", configs=("FluxSchnell",), guidance=(1, 1), usual_guidance=1),
     _LUMINA,
     replace(_LUMINA, name="Z-Image", configs=("ZImage",), guidance=(1, 1), usual_guidance=1),
-    Family(
-        "Qwen-Image", ("QwenImage",), "time_text_embed", ("QwenImageTransformerBlock",),
-        Tap("transformer_blocks", 0.5, 1), "QWEN_IMAGE", (2, 5), 3, {"fp8_base": True, "rank": 16},
-        adds_in_place=True,
-    ),
-    Family(
-        "Wan", ("WAN21_T2V",), "time_embedding", ("WanAttentionBlock",), Tap("blocks", 0.5),
-        "WAN", (3, 7), 6, {"resolution": 624, "frames": 33, "report_samples": 0}, is_video=True,
-    ),
-    replace(_SD3, name="demo", configs=("DemoDiT",), guidance=(1, 4), usual_guidance=2, defaults=_DEMO),
-    replace(_SD15, name="demo UNet", configs=("DemoUNet",), guidance=(1, 4), usual_guidance=2, defaults=_DEMO),
-)  # fmt: skip
+    _QWEN_IMAGE,
+    _WAN,
+    replace(_SD3, name="demo", configs=("DemoDiT",), **_DEMO),
+    replace(_SD15, name="demo UNet", configs=("DemoUNet",), **_DEMO),
+)
 
 
 def family_of(patcher: Any) -> Family:

@@ -13,7 +13,8 @@ LEAST_SIMILARITY = 0.9
 
 
 def _values(patcher: Any, key: str) -> Tensor:
-    # Clones share their weights, and a LoRA may be merged into them just now.
+    # Clones share their weights, and a LoRA may be merged into them just now. `backup` is ComfyUI's internal record
+    # of the originals.
     weight = patcher.backup[key].weight if key in patcher.backup else comfy.utils.get_attr(patcher.model, key)
     flat = (weight if type(weight) in (Tensor, torch.nn.Parameter) else weight.dequantize()).detach().flatten()
     places = torch.linspace(0, len(flat) - 1, VALUES, dtype=torch.float64).long()

@@ -1,4 +1,4 @@
-"""Draws images without the server, by the same path as the nodes."""
+"""Generates images without the server, by the same path as the nodes."""
 
 from collections.abc import Iterator, Sequence
 from functools import cache
@@ -6,11 +6,11 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from einops import rearrange
 from torch import Tensor
 
 from ...adapter_file import read_adapter_info
 from ...errors import FewStepError
-from ...training.config import Config
 from ..models.loading import ModelFiles
 from ..models.model_schedule import shifted
 from ..models.step_hook import takes_guidance
@@ -28,8 +28,7 @@ class Pipeline:
     ) -> None:
         self.family = files.peek_family(for_training=False)
         self.teacher, self.clip, self.vae = files.load_model(), files.load_clip(self.family), files.load_vae()
-        side: int = self.family.defaults.get("resolution", Config.model_fields["resolution"].default)
-        self.width, self.height = size or (side, side)
+        self.width, self.height = size or (self.family.resolution, self.family.resolution)
         self.student, self.is_flash, info = None, False, None
         if adapter:
             path = Path(adapter) if Path(adapter).is_file() else adapter_path(adapter)
@@ -45,15 +44,17 @@ class Pipeline:
         self.encode = cache(lambda text: self.clip.encode_from_tokens_scheduled(self.clip.tokenize(text)))
 
     @torch.no_grad()
-    def draw(self, student: bool, steps: int, prompts: Sequence[str], each: int, seed: int) -> Iterator[Tensor]:
+    def generate(self, student: bool, steps: int, prompts: Sequence[str], each: int, seed: int) -> Iterator[Tensor]:
         """Batches of 8-bit pictures, `each` for one prompt after another. Prompt number i has seed + i."""
         per_batch = max(1, PIXELS_PER_BATCH // (self.width * self.height))
+        scale = self.family.latent_scale
         for number, prompt in enumerate(prompts):
             for indices in torch.arange(each).split(per_batch):
-                empty = torch.zeros(len(indices), 4, self.height // 8, self.width // 8)
+                empty = torch.zeros(len(indices), 4, self.height // scale, self.width // scale)
                 latent = {"samples": empty, "batch_index": indices.tolist()}
                 pictures = self.vae.decode(self._sample(student, steps, prompt, latent, seed + number)["samples"])
-                yield (pictures.flatten(0, -4).float().cpu().clamp(0, 1) * 255).round().byte()
+                frames = rearrange(pictures, "... h w c -> (...) h w c")
+                yield (frames.float().cpu().clamp(0, 1) * 255).round().byte()
 
     def _sample(self, student: bool, steps: int, prompt: str, latent: dict[str, Any], seed: int) -> dict[str, Any]:
         positive = self.encode(prompt)

@@ -20,7 +20,7 @@ def protect_from_in_place_adds(diffusion_model: nn.Module, family: Family, has_c
     Some DiT blocks do that to their LayerNorm's input, and a ControlNet does it to a UNet's skip connections.
     """
     for module in diffusion_model.modules():
-        reads_skip = type(module).__name__ in ("ResBlock", "Downsample")
+        reads_skip = type(module).__name__ in family.skip_readers
         if (family.adds_in_place and isinstance(module, nn.LayerNorm)) or (has_control and reads_skip):
             module.register_forward_pre_hook(_copy_input)
 

@@ -8,11 +8,13 @@ from typing import Any
 
 import comfy.model_management
 import torch
+from einops import rearrange
 from torch import Tensor
 from torch.nn import functional
 
 from ...errors import FewStepError
 from ...training.config import Config
+from ..models.families import Family
 
 Tensors = dict[str, Tensor]
 
@@ -79,12 +81,12 @@ class ComfyEncoder:
         image = pictures["image"]
         encoded = {"latent": self._latent(image)}
         if "lowres" in pictures:
-            encoded["concat_image"] = pictures["lowres"].movedim(-1, 0)[None] * 2 - 1
+            encoded["concat_image"] = _as_batch(pictures["lowres"]) * 2 - 1
         if "control" in pictures:
-            encoded["hint"] = (pictures["control"].movedim(-1, 0)[None] * 255).round().byte()
+            encoded["hint"] = (_as_batch(pictures["control"]) * 255).round().byte()
         if "mask" in pictures:
             mask = pictures["mask"].mean(-1, keepdim=True).round()
-            encoded["mask"] = mask[None, None, :, :, 0].byte()
+            encoded["mask"] = _as_batch(mask).byte()
             if extra_channels(self.model) == 4:
                 encoded["concat_latent_image"] = self._latent(pictures["face"])
             elif extra_channels(self.model) == 5:
@@ -100,14 +102,18 @@ class ComfyEncoder:
         return latent
 
 
+def _as_batch(picture: Tensor) -> Tensor:
+    return rearrange(picture, "h w c -> 1 c h w")
+
+
 def _fit_into_mask(face: Tensor, mask: Tensor) -> Tensor:
     """The reference face, scaled to the mask's bounding box."""
     canvas = torch.zeros_like(face)
     if mask.any():
         places = mask[..., 0].nonzero()
         (top, left), (bottom, right) = places.amin(0).tolist(), (places.amax(0) + 1).tolist()
-        scaled = functional.interpolate(face.movedim(-1, 0)[None], (bottom - top, right - left), mode="bilinear")
-        canvas[top:bottom, left:right] = scaled[0].movedim(0, -1)
+        scaled = functional.interpolate(_as_batch(face), (bottom - top, right - left), mode="bilinear")
+        canvas[top:bottom, left:right] = rearrange(scaled, "1 c h w -> h w c")
     return canvas
 
 
@@ -133,7 +139,9 @@ class Row:
         return row
 
 
-def make_row(model: Any, text: Tensors, negative: Tensors, pictures: Tensors, shape: tuple[int, ...]) -> Row:
+def make_row(
+    model: Any, family: Family, text: Tensors, negative: Tensors, pictures: Tensors, shape: tuple[int, ...]
+) -> Row:
     """`shape` is the latent's, with a batch of one."""
     task = {name: value for name, value in pictures.items() if name.startswith("concat_")}
     mask = pictures["mask"].float() if "mask" in pictures else None
@@ -145,7 +153,7 @@ def make_row(model: Any, text: Tensors, negative: Tensors, pictures: Tensors, sh
         kept = (small.reshape(1, *[1] * (len(shape) - 3), *shape[-2:]), model.process_latent_in(pictures["latent"]))
 
     def inputs_for(prompt: Tensors) -> dict[str, Any]:
-        size = {"width": 8 * shape[-1], "height": 8 * shape[-2]}
+        size = {"width": family.latent_scale * shape[-1], "height": family.latent_scale * shape[-2]}
         noise = torch.zeros(()).expand(shape)
         conds = model.extra_conds(**prompt, **task, **size, noise=noise, device=torch.device("cpu"), seed=0)
         return {name: cond.cond for name, cond in conds.items()}

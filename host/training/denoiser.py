@@ -1,5 +1,6 @@
 """Presents any of ComfyUI's models to the trainer as one velocity function."""
 
+import math
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext, suppress
@@ -8,11 +9,12 @@ from typing import Any
 import comfy.model_management
 import torch
 from comfy.ldm.modules.attention import attention_basic
+from einops import rearrange
 from torch import Tensor, nn
 
 from ...adapter_file import EMBEDDING_PREFIX
 from ...samplers.embedding import StepEmbedding
-from ...samplers.schedule import per_row
+from ...samplers.schedule import data_to_velocity, per_row
 from ...training.config import Config
 from ...training.contract import Role, pick
 from ..models.families import Family
@@ -22,7 +24,6 @@ from .backprop import checkpoint_blocks, protect_from_in_place_adds
 from .conditioning import Row
 from .roles import LoraRoles, WholeModel
 
-PATCH = 2
 SMALL_LATENT = 32 * 32
 
 
@@ -36,26 +37,28 @@ class ComfyDenoiser:
     def __init__(
         self, model: Any, family: Family, config: Config, device: torch.device, dtype: torch.dtype, control: Any = None
     ) -> None:
+        # An internal flag of newer ComfyUI versions, which then avoid kernels that have no backward pass.
         comfy.model_management.in_training = True
         self.model, self.family, self.device, self.dtype, self.control = model, family, device, dtype, control
         self.schedule = schedule_of(model.model_sampling)
         self.takes_guidance = takes_guidance(model)
         network = model.to(device).diffusion_model.eval()
-        # ComfyUI computes in the storage dtype, or for fp8 in one of its own choice.
+        # Without this internal attribute, ComfyUI computes in the storage dtype, or for fp8 in one of its own choice.
         model.manual_cast_dtype = dtype
         if control is not None:
             # Before peft renames the base's weights, which a Control-LoRA reads.
             control.pre_run(model, model.model_sampling.percent_to_sigma)
+            # With this internal range set, each call compares its sigma on the CPU, which waits for the device.
             control.timestep_range = None
             if hasattr(control, "control_model"):
                 control.control_model.to(device)
-        learners: list[Role] = ["student", "critic"] if config.trains_critic else ["student"]
+        trained: list[Role] = ["student", "critic"] if config.objective.trains_critic else ["student"]
         width = embedding_width(network, family)
-        self.embeddings = {role: StepEmbedding(width).to(device) for role in learners if config.method == "shortcut"}
+        self.embeddings = {role: StepEmbedding(width).to(device) for role in trained if config.method == "shortcut"}
         self.roles: LoraRoles | WholeModel = (
-            WholeModel(network)
+            WholeModel(network, family)
             if config.from_scratch
-            else LoraRoles(network, learners, config.rank, config.lora_layers)
+            else LoraRoles(network, family, trained, config.rank, config.lora_layers)
         )
         protect_from_in_place_adds(network, family, control is not None)
         if config.gradient_checkpointing:
@@ -91,7 +94,7 @@ class ComfyDenoiser:
                 data = data * mask + source * (1 - mask)
             return data
 
-        return (x - _by_signature(run, conditions)) / per_row(level, x)
+        return data_to_velocity(x, _by_signature(run, conditions), level)
 
     def features(self, x: Tensor, level: Tensor, conditions: Sequence[Row]) -> Tensor:
         tap, found = self.family.tap, []
@@ -137,19 +140,21 @@ class ComfyDenoiser:
 
     @torch.no_grad()
     def _control_signal(self, x: Tensor, sigma: Tensor, inputs: dict[str, Any], group: Sequence[Row]) -> Any:
+        # ComfyUI keeps one hint for a whole sampling. These internal attributes replace it and drop what it cached.
         self.control.cond_hint_original = torch.cat([row.hint for row in group if row.hint is not None]) / 255
         self.control.cond_hint = self.control.control_input = None
         return self.control.get_control(x, sigma, inputs, 1, {})
 
     def _as_grid(self, hidden: Tensor, x: Tensor) -> Tensor:
         if hidden.ndim == 4:
-            return hidden[:, :, None]
-        grid = (x.shape[2] if x.ndim == 5 else 1, -(-x.shape[-2] // PATCH), -(-x.shape[-1] // PATCH))
-        count = grid[0] * grid[1] * grid[2]
-        # Image tokens come after any text tokens. Z-Image pads them to a multiple.
-        padding = -count % (getattr(self.model.diffusion_model, "pad_tokens_multiple", None) or 1)
-        first = hidden.shape[1] - padding - count
-        return hidden[:, first : first + count].mT.unflatten(2, grid)
+            return rearrange(hidden, "b c h w -> b c 1 h w")
+        frames = x.shape[2] if x.ndim == 5 else 1
+        height, width = (math.ceil(side / self.family.patch_size) for side in x.shape[-2:])
+        count, attribute = frames * height * width, self.family.token_multiple
+        multiple = getattr(self.model.diffusion_model, attribute, None) if attribute else None
+        # Image tokens come after any text tokens, and before any padding.
+        first = hidden.shape[1] - (-count % (multiple or 1)) - count
+        return rearrange(hidden[:, first : first + count], "b (t h w) c -> b c t h w", h=height, w=width)
 
     def _embedding_weights(self, role: Role) -> dict[str, nn.Parameter]:
         weights = self.embeddings[role].named_parameters() if role in self.embeddings else ()

@@ -9,22 +9,24 @@ from peft.tuners.lora import LoraLayer
 from torch import Tensor, nn
 
 from ...training.contract import Role
-
-ATTENTION = re.compile(r"attn|attention|linear1|linear2")
-STARTS_AT_ZERO = re.compile(r"adaLN_modulation|final_layer|^out\.2|out_layers\.3|proj_out")
+from ..models.families import Family
 
 
 class LoraRoles:
-    def __init__(self, diffusion_model: nn.Module, roles: Sequence[Role], rank: int, layers: str) -> None:
+    def __init__(
+        self, diffusion_model: nn.Module, family: Family, roles: Sequence[Role], rank: int, layers: str
+    ) -> None:
         diffusion_model.requires_grad_(False)
         targets = [
             name
             for name, module in diffusion_model.named_modules()
-            if isinstance(module, nn.Linear | nn.Conv2d) and (layers == "all" or ATTENTION.search(name))
+            if isinstance(module, nn.Linear | nn.Conv2d)
+            and (layers == "all" or re.search(family.attention_layers, name))
         ]
         config = LoraConfig(r=rank, lora_alpha=rank, target_modules="|".join(map(re.escape, targets)))
         for role in roles:
-            diffusion_model.__dict__.pop("peft_config", None)
+            # peft leaves this record on the model, and warns of a second adapter if it finds one.
+            vars(diffusion_model).pop("peft_config", None)
             inject_adapter_in_model(config, diffusion_model, adapter_name=role)
         self.layers = {name: layer for name, layer in diffusion_model.named_modules() if isinstance(layer, LoraLayer)}
         self.rank = rank
@@ -36,15 +38,17 @@ class LoraRoles:
         """peft gives an adapter its base's dtype, even fp8, so the weights are made again in fp32."""
         for layer in self.layers.values():
             down, up = layer.lora_A[role], layer.lora_B[role]
+            device = layer.get_base_layer().weight.device
             bound = down.weight[0].numel() ** -0.5
-            down.weight = nn.Parameter(torch.empty(down.weight.shape).uniform_(-bound, bound).to(down.weight.device))
-            up.weight = nn.Parameter(torch.zeros(up.weight.shape, device=up.weight.device))
+            down.weight = nn.Parameter(torch.empty(down.weight.shape).uniform_(-bound, bound).to(device))
+            up.weight = nn.Parameter(torch.zeros(up.weight.shape, device=device))
             # Autocast chooses the dtype. peft would first copy every input to fp32.
             layer.cast_input_dtype_enabled = False
 
     def switch_to(self, role: Role) -> None:
         if role != self.active:
-            # peft's own switches also freeze the other adapters, which silently drops their pending gradients.
+            # A private name of peft. Its public switches also freeze the other adapters, which silently drops their
+            # pending gradients.
             for layer in self.layers.values():
                 layer._active_adapter = [] if role == "teacher" else [role]
             self.active = role
@@ -66,11 +70,11 @@ class WholeModel:
 
     active: Role | None = "student"
 
-    def __init__(self, diffusion_model: nn.Module) -> None:
+    def __init__(self, diffusion_model: nn.Module, family: Family) -> None:
         self.diffusion_model = diffusion_model.requires_grad_(True)
         with torch.no_grad():
             for name, weight in diffusion_model.named_parameters():
-                if name.endswith("bias") or (weight.ndim > 1 and STARTS_AT_ZERO.search(name)):
+                if name.endswith("bias") or (weight.ndim > 1 and re.search(family.zero_init_layers, name)):
                     weight.zero_()
                 elif weight.ndim == 1:
                     weight.fill_(1)

@@ -11,8 +11,11 @@ import torch
 from fewstep.cli.evaluate import reference_pictures
 from fewstep.evaluation.metrics import Dino
 from fewstep.files import read_tensors, write_tensors
+from fewstep.host.training.assembly import Training, assemble
+from fewstep.host.training.base import load_base
+from fewstep.host.training.batches import open_dataset
+from fewstep.host.training.plan import plan_run
 from fewstep.host.training.run import make_accelerator
-from fewstep.host.training.workbench import Workbench
 from fewstep.training.config_file import build_config
 from fewstep.training.trainer import Trainer
 from pack import ROOT
@@ -51,11 +54,14 @@ def test_features() -> Tensor:
     return read_tensors(path)["features"]
 
 
-def set_up(settings: dict[str, Any], cache_folder: Path = FASHION) -> tuple[Workbench, Trainer]:
+def set_up(settings: dict[str, Any], cache_folder: Path = FASHION, files: Any = None) -> tuple[Training, Trainer]:
     usual = {"model": "demo", "data": str(FASHION / "train/0.tar"), "output": str(OUTPUT)}
-    bench = Workbench(build_config(usual | settings), make_accelerator())
-    bench.open_data(cache_folder / "cache.sqlite").encode(bench.encoder)
-    return bench, bench.make_trainer()
+    accelerator, plan = make_accelerator(), plan_run(build_config(usual | settings), files)
+    base = load_base(plan, accelerator.device)
+    dataset = open_dataset(plan.config, base, cache_folder / "cache.sqlite")
+    dataset.encode(base.encoder)
+    training = assemble(plan, base, dataset, accelerator)
+    return training, training.trainer
 
 
 def table(header: Sequence[object], rows: Iterable[Sequence[object]]) -> str:

@@ -1,27 +1,33 @@
 """Latent consistency distillation (arXiv 2310.04378) with the settings of diffusers' LoRA example: a baseline only."""
 
+from dataclasses import dataclass
+
 import torch
+from fewstep.samplers.noise import Streams
 from fewstep.samplers.schedule import add_noise, per_row
-from fewstep.training.contract import Learner, Losses
-from fewstep.training.teacher import Examples, guided_velocity
+from fewstep.training.contract import Denoiser, GuidanceRange, Losses, RealLatents, TrainedNetwork
+from fewstep.training.teacher import guided_velocity
 from torch import Tensor
 
 SOLVER_STEPS = 50
 HUBER = 0.001
 
 
+@dataclass(frozen=True)
 class LatentConsistency:
     """The student's end point from one level should be its own end point from one teacher step further on."""
 
-    def __init__(self, examples: Examples) -> None:
-        self.examples = examples
+    net: Denoiser
+    real: RealLatents
+    streams: Streams
+    guidance: GuidanceRange
 
-    def helpers(self) -> dict[str, Learner]:
+    def auxiliary_networks(self) -> dict[str, TrainedNetwork]:
         return {}
 
-    def backward(self, draw: int, progress: float) -> Losses:
-        net, stream = self.examples.net, self.examples.stream("lcm", draw)
-        data, conditions = self.examples.real(draw)
+    def backward(self, micro_step: int, progress: float) -> Losses:
+        net, stream = self.net, self.streams("lcm", micro_step)
+        data, conditions = self.real(micro_step)
         index = stream.choice(torch.ones(SOLVER_STEPS), len(data))
         level, below = (net.schedule.level(point / SOLVER_STEPS) for point in (index + 1, index))
         x = add_noise(data, stream.normal_like(data), level)
@@ -30,7 +36,7 @@ class LatentConsistency:
             return state - per_row(s, state) * net.velocity("student", state, s.clamp(min=1e-3), conditions)
 
         with torch.no_grad():
-            slope = guided_velocity(net, x, level, conditions, self.examples.guidance(stream, len(x)))
+            slope = guided_velocity(net, x, level, conditions, stream.uniform(len(x), *self.guidance))
             target = end_point(x - per_row(level - below, x) * slope, below)
         loss = (((end_point(x, level) - target).square() + HUBER**2).sqrt() - HUBER).mean()
         loss.backward()

@@ -29,7 +29,7 @@ def shipped(options: Options) -> str:
     scores = {}
     for name, (pipeline, counts) in samplers.items():
         for steps in counts:
-            features = dino().of_all(pipeline.draw(name != TEACHER, steps, CLASSES, each, 0))
+            features = dino().of_all(pipeline.generate(name != TEACHER, steps, CLASSES, each, 0))
             scores[name, steps] = frechet_distance(features, test_features()), recall(features, test_features())
             print(name, steps, *scores[name, steps], flush=True)
     _plot(scores, (ROOT / "docs/images" if options.publishes else OUTPUT) / "quality.png")
@@ -69,7 +69,7 @@ def guidance(options: Options) -> str:
     scales, each = (1.0, 2.0, 3.0, 4.0), 2 if options.quick else 8
     teachers, students = (
         [
-            torch.cat(list(_pipeline("shortcut", scale).draw(student, steps, CLASSES, each, 0))).float()
+            torch.cat(list(_pipeline("shortcut", scale).generate(student, steps, CLASSES, each, 0))).float()
             for scale in scales
         ]
         for student, steps in ((False, 32), (True, 4))

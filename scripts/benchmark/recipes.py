@@ -7,14 +7,15 @@ from statistics import fmean, stdev
 from typing import Any, Literal
 
 import torch
+from fewstep.adapter_file import Method
 from fewstep.evaluation.metrics import frechet_distance
 from fewstep.files import MODEL_NAME
 from fewstep.host.models import demo
+from fewstep.host.training.assembly import Training
 from fewstep.host.training.conditioning import make_row
-from fewstep.host.training.workbench import Workbench
-from fewstep.samplers.noise import Stream
-from fewstep.training.config import Method
+from fewstep.samplers.noise import Stream, Streams
 from fewstep.training.generate import generate
+from fewstep.training.teacher import real_latents
 
 from .common import GUIDANCE, OUTPUT, Options, dino, set_up, table, test_features
 from .lcm import LatentConsistency
@@ -33,13 +34,16 @@ UNCLIPPED = {"saturation": 0}
 UNET_TEACHER: Settings = {"method": "flow", "model": "demo-unet", "from_scratch": True, "momentum": 0.95}
 
 
-def _score(bench: Workbench, who: Method | Literal["teacher"], steps: int, count: int, scale: float) -> float:
-    negative = bench.dataset.text("")
-    rows = [make_row(bench.model, bench.dataset.text(name), negative, {}, (1, 4, 14, 14)) for name in demo.CLASSES] * 5
-    with bench.average.applied():
-        noises = Stream("benchmark").normal((count, 4, 14, 14), bench.device).split(len(rows))
-        pictures = [bench.decode(generate(bench.net, who, z, rows, steps, scale)) for z in noises]
-    with torch.autocast("cpu", torch.bfloat16, enabled=bench.dtype == torch.bfloat16):
+def _score(training: Training, who: Method | Literal["teacher"], steps: int, count: int, scale: float) -> float:
+    negative = training.dataset.text("")
+    rows = [
+        make_row(training.base.model, training.base.family, training.dataset.text(name), negative, {}, (1, 4, 14, 14))
+        for name in demo.CLASSES
+    ] * 5
+    with training.trainer.ema.applied():
+        noises = Stream("benchmark").normal((count, 4, 14, 14), training.base.device).split(len(rows))
+        pictures = [training.base.decode(generate(training.net, who, z, rows, steps, scale)) for z in noises]
+    with torch.autocast("cpu", torch.bfloat16, enabled=training.base.dtype == torch.bfloat16):
         features = dino().of_all(pictures)
     return frechet_distance(features, test_features())
 
@@ -49,17 +53,22 @@ def _train_and_score(settings: Settings, options: Options) -> Result:
     path = OUTPUT / "results" / f"{name}.json"
     if options.resume and path.exists():
         return json.loads(path.read_text())
-    bench, trainer = set_up({key: value for key, value in settings.items() if key != "lcm"})
+    training, trainer = set_up({key: value for key, value in settings.items() if key != "lcm"})
     if settings.get("lcm"):
-        trainer.objective = LatentConsistency(bench.examples)
+        trainer.objective = LatentConsistency(
+            training.net,
+            real_latents(training.batches, None),
+            Streams(training.plan.config.seed),
+            training.plan.config.guidance,
+        )
     started = time.process_time()
-    history = [trainer.update() for _ in range(bench.config.steps)]
+    history = [trainer.update() for _ in range(training.plan.config.steps)]
     result = {"seconds": time.process_time() - started}
     for key in ("adversarial_gradient_ratio", "dmd_gradient_ratio"):
         if values := [losses[key] for losses in history[-len(history) // 4 :] if key in losses]:
             result[key] = fmean(values)
-    count, scale = 200 if options.quick else 500, 1.0 if bench.config.from_scratch else GUIDANCE
-    result |= {str(steps): _score(bench, bench.config.method, steps, count, scale) for steps in STEP_COUNTS}
+    count, scale = 200 if options.quick else 500, 1.0 if training.plan.config.from_scratch else GUIDANCE
+    result |= {str(steps): _score(training, training.plan.config.method, steps, count, scale) for steps in STEP_COUNTS}
     print(settings, result, flush=True)
     path.parent.mkdir(exist_ok=True)
     path.write_text(json.dumps(result))
@@ -128,19 +137,19 @@ def scratch(options: Options) -> str:
 def unet(options: Options) -> str:
     teacher = OUTPUT / "unet" / MODEL_NAME
     if not (options.resume and teacher.exists()):
-        bench, trainer = set_up(UNET_TEACHER | {"steps": 100 if options.quick else 1500})
-        for _ in range(bench.config.steps):
+        training, trainer = set_up(UNET_TEACHER | {"steps": 100 if options.quick else 1500})
+        for _ in range(training.plan.config.steps):
             trainer.update()
         teacher.parent.mkdir(exist_ok=True)
-        bench.export(teacher.parent)
+        training.export(teacher.parent)
     arms: dict[str, Settings] = {
         "Shortcut, paper preset": SHORTCUT_PAPER | {"steps": 120},
         "Shortcut, default": {"method": "shortcut", "steps": 80},
         "The same with `saturation: 0`": {"method": "shortcut", "steps": 80} | UNCLIPPED,
         "Flash, default": {"method": "flash", "steps": 64},
     }
-    bench, _ = set_up({"method": "flow", "model": str(teacher)})
-    *few, full = (f"{_score(bench, 'teacher', steps, 500, GUIDANCE):.0f}" for steps in (*STEP_COUNTS, 32))
+    training, _ = set_up({"method": "flow", "model": str(teacher)})
+    *few, full = (f"{_score(training, 'teacher', steps, 500, GUIDANCE):.0f}" for steps in (*STEP_COUNTS, 32))
     students = _compare({label: arm | {"model": str(teacher)} for label, arm in arms.items()}, options)
     return f"{students}\n| Teacher, Euler with CFG ({full} at 32 steps) |  |  | {' | '.join(few)} |"
 

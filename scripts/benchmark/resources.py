@@ -21,9 +21,7 @@ import torch
 from fewstep.host.models import demo
 from fewstep.host.sampling.adapters import apply_adapter
 from fewstep.host.sampling.samplers import plan_for_adapter, run_sampler
-from fewstep.host.training.run import make_accelerator
-from fewstep.host.training.workbench import Workbench
-from fewstep.training.config_file import build_config
+from fewstep.host.training.assembly import Training
 from fewstep.training.trainer import Trainer
 from pack import ROOT
 from PIL import Image
@@ -65,11 +63,8 @@ def _ksampler(model: Any, positive: Any, latent: dict[str, Any], steps: int, cfg
     return lambda: stock.common_ksampler(model, 0, steps, cfg, "euler", "simple", positive, positive, latent)
 
 
-def _full_size_run(name: str, scratch: Path, **settings: Any) -> tuple[Workbench, Trainer]:
-    config = build_config({"model": name, "data": PROMPTS, "output": str(scratch)} | settings)
-    bench = Workbench(config, make_accelerator(), RandomFiles(name))  # type: ignore[arg-type]
-    bench.open_data(scratch / "cache.sqlite").encode(bench.encoder)
-    return bench, bench.make_trainer()
+def _full_size_run(name: str, scratch: Path, **settings: Any) -> tuple[Training, Trainer]:
+    return set_up({"model": name, "data": PROMPTS, "output": str(scratch)} | settings, scratch, RandomFiles(name))
 
 
 def _release() -> None:
@@ -148,11 +143,11 @@ def sampling(options: Options) -> str:
 
 
 @contextmanager
-def _timing_model_and_optimiser(bench: Workbench, trainer: Trainer) -> Iterator[list[float]]:
+def _timing_model_and_optimiser(training: Training, trainer: Trainer) -> Iterator[list[float]]:
     """Collects the time of every network's forward and backward passes, and of the optimiser's steps."""
     spent: list[float] = []
-    head = getattr(getattr(trainer.objective, "realism", None), "head", None)
-    timed = [(bench.model, "apply_model"), (torch.autograd, "backward"), (torch.autograd, "grad")]
+    head = getattr(getattr(trainer.objective, "realism", None), "discriminator", None)
+    timed = [(training.base.model, "apply_model"), (torch.autograd, "backward"), (torch.autograd, "grad")]
     timed += [(optimizer, "step") for optimizer in trainer.optimizers.values()] + [(head, "forward")] * (
         head is not None
     )
@@ -177,19 +172,19 @@ def _timing_model_and_optimiser(bench: Workbench, trainer: Trainer) -> Iterator[
             setattr(owner, name, original)
 
 
-def _training_row(label: str, bench: Workbench, trainer: Trainer) -> list[str]:
+def _training_row(label: str, training: Training, trainer: Trainer) -> list[str]:
     """Of a whole short run, so that both of its halves count."""
-    updates = bench.config.steps
+    updates = training.plan.config.steps
 
     def size(tensors: Any) -> int:
         return sum(tensor.numel() * tensor.element_size() for tensor in tensors)
 
-    with _timing_model_and_optimiser(bench, trainer) as spent:
+    with _timing_model_and_optimiser(training, trainer) as spent:
         started = _now()
         for _ in range(updates):
             trainer.update()
         total = _now() - started
-    base = size(weight for name, weight in bench.model.named_parameters() if "lora_" not in name)
+    base = size(weight for name, weight in training.base.model.named_parameters() if "lora_" not in name)
     learnt = size(weight for network in trainer.networks.values() for weight in network.values())
     moments = [
         value
@@ -198,7 +193,7 @@ def _training_row(label: str, bench: Workbench, trainer: Trainer) -> list[str]:
         for value in state.values()
     ]
     state = size([*trainer.gradients.values(), *moments])
-    peak = f"{torch.cuda.max_memory_reserved() / 1e9:.1f}" if bench.device.type == "cuda" else "no GPU"
+    peak = f"{torch.cuda.max_memory_reserved() / 1e9:.1f}" if training.base.device.type == "cuda" else "no GPU"
     shares = [f"{(base + learnt) / base:.2f}", f"{(base + learnt + state) / base:.2f}"]
     return [label, f"{total / updates:.2f}", f"{1 - sum(spent) / total:.1%}", f"{base / 1e9:.3g}", *shares, peak]
 

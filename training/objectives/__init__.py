@@ -1,18 +1,48 @@
-"""The training objectives. Each knows a model only through the Denoiser contract."""
+"""The training objectives. Each owns its settings, and knows a model only through the Denoiser contract."""
 
-from ..contract import Objective
-from ..optimizers import Average
-from ..teacher import Examples
-from .consistency import SelfConsistency
-from .flash import Flash
-from .flow import FlowMatching
-from .shortcut import RolloutShortcut
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+
+from ...adapter_file import Method
+from ...samplers.noise import Streams
+from ..contract import Batches, Denoiser, GuidanceRange, Objective
+from ..settings import ObjectiveSettings, lowered
+from ..teacher import RolloutPool, RolloutSettings, real_latents
+from .consistency import ConsistencySettings, ScratchSettings, SelfConsistency
+from .flash import Flash, FlashSettings
+from .flow import FlowMatching, FlowSettings
+from .realism import Realism, build_discriminator
+from .shortcut import RolloutShortcut, ShortcutSettings
+
+SETTINGS = (ShortcutSettings, FlashSettings, ConsistencySettings, ScratchSettings, FlowSettings)
+OBJECTIVE_KEYS = tuple(dict.fromkeys(key for settings in SETTINGS for key in settings.model_fields))
 
 
-def build_objective(examples: Examples, average: Average) -> Objective:
-    config = examples.config
-    if config.method == "flow":
-        return FlowMatching(examples)
-    if config.method == "flash":
-        return Flash(examples)
-    return RolloutShortcut(examples) if config.targets == "rollouts" else SelfConsistency(examples, average)
+def settings_class(method: Method, targets: object, from_scratch: bool) -> type[ObjectiveSettings]:
+    if method != "shortcut":
+        return FlashSettings if method == "flash" else FlowSettings
+    if from_scratch:
+        return ScratchSettings
+    return ConsistencySettings if lowered(targets) == "paper" else ShortcutSettings
+
+
+def build_objective(
+    net: Denoiser,
+    settings: ObjectiveSettings,
+    batches: Batches,
+    streams: Streams,
+    guidance: GuidanceRange,
+    ema_weights: Callable[[], AbstractContextManager[None]],
+) -> Objective:
+    pool = RolloutPool(net, settings, batches, streams, guidance) if isinstance(settings, RolloutSettings) else None
+    real = real_latents(batches, pool)
+    if isinstance(settings, ConsistencySettings | ScratchSettings):
+        return SelfConsistency(net, settings, real, streams, guidance, ema_weights)
+    if isinstance(settings, FlowSettings):
+        return FlowMatching(net, settings, real, streams)
+    assert isinstance(settings, FlashSettings | ShortcutSettings) and pool is not None
+    discriminator = build_discriminator(net, batches(0)) if any(settings.adversarial) else None
+    realism = Realism(net, settings, real, streams, discriminator)
+    if isinstance(settings, FlashSettings):
+        return Flash(net, settings, pool, real, realism, streams, guidance)
+    return RolloutShortcut(net, settings, pool, realism, streams)

@@ -1,12 +1,19 @@
 """How far a student's prediction is from the teacher's."""
 
 import torch
+from pydantic import Field
 from torch import Tensor
 
-from ...samplers.schedule import per_row
+from ...samplers.schedule import per_row, velocity_to_data
+from ..settings import ObjectiveSettings
 
 SATURATED_SHARE = 0.99
 MARGIN = 0.15
+
+
+class DistanceSettings(ObjectiveSettings):
+    huber: float = Field(0.05, ge=0, le=10)
+    saturation: float = Field(0.0, ge=0, le=100)
 
 
 def sample_error(sample: Tensor, target: Tensor, level: Tensor, saturation: float) -> Tensor:
@@ -27,7 +34,8 @@ def jump_error(
 ) -> Tensor:
     """The error of a jump's velocity. One that `finishes` lands on a sample, which is judged as a picture."""
     s = per_row(level, x)
-    as_picture = -sample_error(x - s * velocity, x - s * target, s, saturation) / s
+    sample, target_sample = velocity_to_data(x, velocity, level), velocity_to_data(x, target, level)
+    as_picture = -sample_error(sample, target_sample, s, saturation) / s
     return torch.where(per_row(finishes, x), as_picture, velocity - target)
 
 

@@ -1,27 +1,38 @@
 """Plain flow matching."""
 
+from dataclasses import dataclass
+
 from torch.nn.functional import mse_loss
 
-from ...samplers.schedule import add_noise
-from ..contract import Learner, Losses, drop_captions
-from ..teacher import Examples
+from ...samplers.noise import Streams
+from ...samplers.schedule import add_noise, path_velocity
+from ..contract import Denoiser, Losses, RealLatents, TrainedNetwork, drop_captions
+from ..settings import ObjectiveSettings, Share
 
 LOWEST_POSITION = 1e-3
 
 
-class FlowMatching:
-    def __init__(self, examples: Examples) -> None:
-        self.examples = examples
+class FlowSettings(ObjectiveSettings):
+    caption_dropout: Share = 0.1
 
-    def helpers(self) -> dict[str, Learner]:
+
+@dataclass(frozen=True)
+class FlowMatching:
+    net: Denoiser
+    settings: FlowSettings
+    real: RealLatents
+    streams: Streams
+
+    def auxiliary_networks(self) -> dict[str, TrainedNetwork]:
         return {}
 
-    def backward(self, draw: int, progress: float) -> Losses:
-        net, stream = self.examples.net, self.examples.stream("flow", draw)
-        data, conditions = self.examples.real(draw)
-        conditions = drop_captions(conditions, stream.uniform(len(data)) < self.examples.config.caption_dropout)
+    def backward(self, micro_step: int, progress: float) -> Losses:
+        net, stream = self.net, self.streams("flow", micro_step)
+        data, conditions = self.real(micro_step)
+        conditions = drop_captions(conditions, stream.uniform(len(data)) < self.settings.caption_dropout)
         level = net.schedule.level(stream.uniform(len(data), LOWEST_POSITION))
         noise = stream.normal_like(data)
-        loss = mse_loss(net.velocity("student", add_noise(data, noise, level), level, conditions), noise - data)
+        velocity = net.velocity("student", add_noise(data, noise, level), level, conditions)
+        loss = mse_loss(velocity, path_velocity(data, noise))
         loss.backward()
         return {"flow": loss.detach()}

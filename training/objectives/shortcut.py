@@ -1,17 +1,23 @@
 """The default Shortcut objective: any two points of a teacher rollout give the exact target of a jump."""
 
+from dataclasses import dataclass
+
 import torch
 from torch import Tensor
 
-from ...samplers.noise import Stream
-from ...samplers.schedule import FINEST_STEPS, embedded_jump, per_row
-from ..contract import Learner, Losses, drop_captions, pick, rows_where
-from ..teacher import Examples, guided_velocity
+from ...samplers.noise import Stream, Streams
+from ...samplers.schedule import FINEST_STEPS, embedded_jump, per_row, velocity_to_data
+from ..contract import Denoiser, Losses, TrainedNetwork, drop_captions, pick, rows_where
+from ..teacher import RolloutPool, RolloutSettings, guided_velocity
 from .distance import jump_error, loss_gradient
-from .realism import Realism
+from .realism import Realism, RealismSettings
 
 STEP_COUNT_SHARES = {1: 0.3, 2: 0.19, 3: 0.07, 4: 0.14, 6: 0.12, FINEST_STEPS: 0.05}
 FREE_JUMP_SHARE = 1 - sum(STEP_COUNT_SHARES.values())
+
+
+class ShortcutSettings(RealismSettings, RolloutSettings):
+    """Has no key of its own."""
 
 
 def draw_jumps(stream: Stream, count: int) -> tuple[Tensor, Tensor]:
@@ -27,17 +33,20 @@ def draw_jumps(stream: Stream, count: int) -> tuple[Tensor, Tensor]:
     return torch.where(free, free_stop + free_width, (remaining + 1) / steps), stop
 
 
+@dataclass(frozen=True)
 class RolloutShortcut:
-    def __init__(self, examples: Examples) -> None:
-        self.examples = examples
-        self.realism = Realism(examples)
+    net: Denoiser
+    settings: ShortcutSettings
+    pool: RolloutPool
+    realism: Realism
+    streams: Streams
 
-    def helpers(self) -> dict[str, Learner]:
-        return self.realism.helpers()
+    def auxiliary_networks(self) -> dict[str, TrainedNetwork]:
+        return self.realism.auxiliary_networks()
 
-    def backward(self, draw: int, progress: float) -> Losses:
-        net, stream = self.examples.net, self.examples.stream("shortcut", draw)
-        config, rollout = self.examples.config, self.examples.rollout(draw)
+    def backward(self, micro_step: int, progress: float) -> Losses:
+        net, stream = self.net, self.streams("shortcut", micro_step)
+        settings, rollout = self.settings, self.pool.rollout(micro_step)
         count = len(rollout.guidance)
         start, stop = draw_jumps(stream, count)
         level, next_level = net.schedule.level(start), net.schedule.level(stop)
@@ -54,18 +63,17 @@ class RolloutShortcut:
 
         velocity = net.velocity("student", x, level, conditions, guidance, jump)
         finishes = (stop == 0) & (jump > 0)
-        error = jump_error(x, level, velocity.detach(), target, finishes, config.saturation)
-        # A finishing jump is judged by its sample's error, so a short one is no more tightly bound than a long one.
+        error = jump_error(x, level, velocity.detach(), target, finishes, settings.saturation)
+        # A last jump's error is measured on its sample, not its velocity, so all lengths have the same tolerance.
         error = torch.where(per_row(finishes, x), per_row(level, x) * error, error)
-        gradient, losses = loss_gradient(error, config.huber), {"distil": error.square().mean()}
+        gradient, losses = loss_gradient(error, settings.huber), {"distil": error.square().mean()}
         if len(rows := rows_where(finishes)):
-            s = per_row(level, x)[rows]
-            sample = x[rows] - s * velocity.detach()[rows]
-            pull, more = self.realism.gradient(
-                sample, pick(conditions, rows), guidance[rows], gradient[rows], draw, progress, jump[rows]
+            sample = velocity_to_data(x[rows], velocity.detach()[rows], level[rows])
+            realism_gradient, more = self.realism.gradient(
+                sample, pick(conditions, rows), guidance[rows], gradient[rows], micro_step, progress, jump[rows]
             )
-            # Not the chain rule's s * pull, which would leave the short last jumps of higher counts almost unjudged.
-            gradient[rows] -= pull
+            # The chain rule would scale this by the level, and so weaken it on the short last jumps of higher counts.
+            gradient[rows] -= realism_gradient
             losses |= more
         velocity.backward(gradient)
         return losses

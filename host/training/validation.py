@@ -11,17 +11,17 @@ from PIL import Image
 from torch import Tensor
 from tqdm import tqdm
 
+from ...adapter_file import Method
 from ...errors import FewStepError
 from ...evaluation.metrics import ClipScore, Dino, frechet_distance, judged_size
 from ...evaluation.pictures import comparison_picture, steps_label
 from ...evaluation.report import write_report
 from ...files import PICTURE_NAME, REPORT_NAME, replacing
 from ...samplers.noise import Stream
-from ...training.config import Method
 from ...training.data.order import Order
 from ...training.generate import generate
 from ...training.saves import History
-from .workbench import Workbench
+from .assembly import Training
 
 TEACHER_STEPS = 32
 STUDENT_STEPS = (1, 2, 4)
@@ -30,9 +30,9 @@ COLUMNS = 4
 Sampler = tuple[Method | Literal["teacher"], int]
 
 
-class Review:
-    def __init__(self, bench: Workbench) -> None:
-        self.bench, self.config = bench, bench.config
+class Validation:
+    def __init__(self, training: Training) -> None:
+        self.training, self.config = training, training.plan.config
         self.clip_score = ClipScore(self.config.clip_model) if self.config.clip_model else None
         method = self.config.method
         self.best: Sampler = (method if self.config.from_scratch else "teacher", TEACHER_STEPS)
@@ -44,7 +44,9 @@ class Review:
     def preview(self) -> Image.Image:
         rows = {}
         for sampler in self.samplers:
-            row = self._teacher_rows.get(sampler) or [part[0] for part in self._draw(sampler, self.columns, "shown")]
+            row = self._teacher_rows.get(sampler) or [
+                part[0] for part in self._generate(sampler, self.columns, "shown")
+            ]
             if sampler[0] == "teacher":
                 self._teacher_rows[sampler] = row
             rows[_label(sampler)] = row
@@ -59,7 +61,7 @@ class Review:
         except FewStepError as error:
             scores, note = {}, f"Not measured. {error}"
         path = self.config.folder / REPORT_NAME
-        write_report(path, self.config, history, picture, self._captions(self.columns), scores, note)
+        write_report(path, self.config.flat(), history, picture, self._captions(self.columns), scores, note)
         return path
 
     def _scores(self) -> tuple[dict[str, dict[str, float]], str]:
@@ -68,12 +70,12 @@ class Review:
             return {}, "Not measured: report_samples is below 2."
         size = min(count, self.config.batch_size)
         batches = self._batches(-(-count // size), size)
-        dino = Dino(judged_size(self.config.resolution), self.bench.device)
-        reference = dino.of_all(self._draw(self.best, batches, "reference"))
+        dino = Dino(judged_size(self.config.resolution), self.training.base.device)
+        reference = dino.of_all(self._generate(self.best, batches, "reference"))
         scores: dict[str, dict[str, float]] = defaultdict(dict)
         for sampler in tqdm(self.samplers, "Scoring"):
             features, agreement = [], []
-            for numbers, pictures in zip(batches, self._draw(sampler, batches, "scored"), strict=True):
+            for numbers, pictures in zip(batches, self._generate(sampler, batches, "scored"), strict=True):
                 features.append(dino(pictures))
                 agreement += self.clip_score(pictures, self._captions([numbers])) if self.clip_score else []
             scores[_label(sampler)]["FD-DINOv2"] = frechet_distance(torch.cat(features), reference)
@@ -85,20 +87,20 @@ class Review:
         )
 
     def _batches(self, count: int, size: int) -> list[list[int]]:
-        order = Order(self.bench.order.buckets, size, self.config.seed + 1)
-        return [order.items(draw) for draw in range(count)]
+        order = Order(list(self.training.dataset.buckets().values()), size, self.config.seed + 1)
+        return [order.items(number) for number in range(count)]
 
     def _captions(self, batches: list[list[int]]) -> list[str]:
-        return [self.bench.dataset.item(number)[0] for numbers in batches for number in numbers]
+        return [self.training.dataset.item(number)[0] for numbers in batches for number in numbers]
 
-    def _draw(self, sampler: Sampler, batches: list[list[int]], seeds: str) -> Iterator[Tensor]:
-        bench = self.bench
+    def _generate(self, sampler: Sampler, batches: list[list[int]], seeds: str) -> Iterator[Tensor]:
+        training, (who, steps) = self.training, sampler
         for index, numbers in enumerate(batches):
-            batch = bench.batch(numbers)
-            noise = Stream(seeds, index).normal(batch.shape, bench.device)
-            with bench.average.applied():
-                latents = generate(bench.net, sampler[0], noise, batch.conditions, sampler[1], bench.usual_guidance)
-            yield bench.decode(latents)
+            batch = training.collate(numbers)
+            noise = Stream(seeds, index).normal(batch.shape, training.base.device)
+            with training.trainer.ema.applied():
+                latents = generate(training.net, who, noise, batch.conditions, steps, training.plan.usual_guidance)
+            yield training.base.decode(latents)
 
 
 def _label(sampler: Sampler) -> str:

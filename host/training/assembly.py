@@ -1,0 +1,82 @@
+"""Puts a loaded base, its encoded data and an objective together, ready to train."""
+
+import gc
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+from accelerate import Accelerator
+
+from ...adapter_file import AdapterInfo, write_adapter
+from ...files import ADAPTER_NAME, MODEL_NAME, write_tensors
+from ...samplers.noise import Streams
+from ...training.contract import Batch, Batches
+from ...training.data.dataset import Dataset
+from ...training.data.order import Order
+from ...training.objectives import build_objective
+from ...training.optimizers import Ema
+from ...training.trainer import Trainer
+from ..models import demo
+from .base import Base
+from .batches import Collator
+from .denoiser import ComfyDenoiser
+from .plan import Plan
+
+
+@dataclass(frozen=True)
+class Training:
+    plan: Plan
+    base: Base
+    dataset: Dataset
+    collate: Collator
+    batches: Batches
+    net: ComfyDenoiser
+    trainer: Trainer
+
+    def export(self, folder: Path) -> Path:
+        config = self.plan.config
+        info = AdapterInfo(
+            method=config.method,
+            family=self.base.family.name,
+            fingerprint=self.base.fingerprint,
+            shift=config.shift,
+            guidance=config.guidance,
+            default_guidance=self.plan.usual_guidance,
+            negative_prompt=config.negative_prompt,
+            task=config.task,
+        )
+        with self.trainer.ema.applied():
+            write_adapter(folder / ADAPTER_NAME, self.net.export(), info)
+            if config.from_scratch:
+                network = self.base.model.diffusion_model
+                weights = {name: weight.half() for name, weight in network.state_dict().items()}
+                architecture = self.plan.files.architecture
+                write_tensors(
+                    folder / MODEL_NAME, weights, {demo.ARCHITECTURE_KEY: architecture} if architecture else {}
+                )
+        return folder / ADAPTER_NAME
+
+
+def assemble(
+    plan: Plan, base: Base, dataset: Dataset, accelerator: Accelerator, buckets: Sequence[range] | None = None
+) -> Training:
+    """Takes over the base's model and frees its encoders. Trains on all of `dataset`, or on the given `buckets`."""
+    base.encoder.unload()
+    gc.collect()
+    config, collate = plan.config, Collator(plan.config, base, dataset)
+    buckets = buckets or list(dataset.buckets().values())
+    order = Order(buckets, config.batch_size, config.seed, accelerator.process_index, accelerator.num_processes)
+
+    def batches(micro_step: int) -> Batch:
+        return collate(order.items(micro_step))
+
+    # Every process starts from the same weights.
+    torch.manual_seed(config.seed)
+    net = ComfyDenoiser(base.model, base.family, config, base.device, base.dtype, base.control)
+    student = net.trainable("student")
+    ema = Ema(student, config.ema)
+    streams = Streams(config.seed, accelerator.process_index)
+    objective = build_objective(net, config.objective, batches, streams, config.guidance, ema.applied)
+    trainer = Trainer(objective, student, ema, config, accelerator, base.dtype)
+    return Training(plan, base, dataset, collate, batches, net, trainer)

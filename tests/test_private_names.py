@@ -1,0 +1,73 @@
+"""The internals of torch, peft and ComfyUI that the pack relies on. Setting one that has moved would raise nothing."""
+
+import ast
+
+import comfy.model_management
+import comfy.sd
+import tiny
+import torch
+from fewstep.host.models.families import family_named
+from fewstep.host.models.fingerprint import take_fingerprint
+from fewstep.host.training.roles import LoraRoles
+from fewstep.training import torch_internals
+from harness import COMFYUI, ROOT
+
+
+def test_each_private_name_is_used_in_one_place():
+    uses = [
+        (file.name, node.attr)
+        for package in ("cli", "evaluation", "host", "nodes", "samplers", "training")
+        for file in (ROOT / package).rglob("*.py")
+        for node in ast.walk(ast.parse(file.read_text(encoding="utf-8")))
+        if isinstance(node, ast.Attribute) and node.attr.startswith("_") and not node.attr.endswith("__")
+        if ast.unparse(node.value) not in ("self", "cls", "os")
+    ]
+    assert [use for use in uses if use[0] != "torch_internals.py"] == [("roles.py", "_active_adapter")]
+
+
+def test_torchs_list_operations_and_bf16_probe():
+    values, targets = [torch.tensor([2.0])], [torch.tensor([6.0])]
+    assert torch_internals.lerp_each(values, targets, 0.25)[0] == 3
+    torch_internals.lerp_each_(values, targets, 0.5)
+    torch_internals.mul_each_(values, 2)
+    torch_internals.add_each_(values, targets, alpha=-0.5)
+    assert values[0] == 5
+    assert isinstance(torch_internals.has_native_bf16(torch.device("cpu")), bool)
+
+
+def test_peft_switches_roles_without_freezing_or_casting(recwarn):
+    network = torch.nn.Sequential(torch.nn.Linear(3, 2))
+    x, base = torch.ones(1, 3), network(torch.ones(1, 3))
+    roles = LoraRoles(network, family_named("SD3"), ["student", "critic"], 2, "all")
+    assert [str(warning.message) for warning in recwarn if "peft" in warning.filename] == []
+    for role, value in (("student", 1.0), ("critic", 2.0)):
+        for weight in roles.trainable(role).values():
+            weight.data.fill_(value)
+    for role, added in (("student", 6), ("teacher", 0), ("critic", 24)):
+        roles.switch_to(role)
+        assert torch.allclose(network(x), base + added)
+        assert all(weight.requires_grad for weight in roles.trainable("student").values())
+    seen = []
+    network[0].lora_A["critic"].register_forward_pre_hook(lambda _, inputs: seen.append(inputs[0].dtype))
+    with torch.autocast("cpu", torch.bfloat16):
+        network(x.bfloat16())
+    assert seen == [torch.bfloat16]
+
+
+def test_comfyui_has_the_attributes_that_the_denoiser_sets():
+    assert hasattr(tiny.build("sd3").model, "manual_cast_dtype")
+    for control in (tiny.control_net(), tiny.t2i_adapter()):
+        assert {"cond_hint_original", "cond_hint", "timestep_range"} <= vars(control).keys()
+    assert hasattr(tiny.t2i_adapter(), "control_input")
+    # The flag came with the kernels that have no backward pass.
+    if "comfy-kitchen" in (COMFYUI / "requirements.txt").read_text():
+        assert "\nin_training = " in (COMFYUI / "comfy/model_management.py").read_text(encoding="utf-8")
+
+
+def test_comfyui_keeps_the_weights_that_a_merged_lora_replaced():
+    base = tiny.build("sd3")
+    before = take_fingerprint(base)
+    styled, _ = comfy.sd.load_lora_for_models(base, None, tiny.style_lora(base), 1, 0)
+    comfy.model_management.load_models_gpu([styled], force_full_load=True)
+    assert base.backup
+    assert take_fingerprint(base) == before

@@ -1,0 +1,16 @@
+"""Every private name of torch that the pack uses. tests/test_private_names.py fails if one moves."""
+
+import torch
+
+# One kernel for a whole list of tensors, as in torch's own optimisers. There is no public form.
+lerp_each = torch._foreach_lerp
+lerp_each_ = torch._foreach_lerp_
+mul_each_ = torch._foreach_mul_
+add_each_ = torch._foreach_add_
+
+
+def has_native_bf16(device: torch.device) -> bool:
+    if device.type == "cuda":
+        return torch.cuda.is_bf16_supported(including_emulation=False)
+    # The public get_cpu_capability() reports AVX512 with or without its bf16 instructions.
+    return torch.cpu._is_avx512_bf16_supported()
