@@ -60,3 +60,9 @@ def make_training(tmp_path):
         return assemble(plan, base, dataset, accelerator)
 
     return make
+
+
+@pytest.fixture
+def make_trainer(make_training):
+    """`make_training`, with its trainer beside it."""
+    return lambda name, **settings: (training := make_training(name, **settings), training.trainer)

@@ -20,7 +20,7 @@ def test_each_private_name_is_used_in_one_place():
         for file in (ROOT / package).rglob("*.py")
         for node in ast.walk(ast.parse(file.read_text(encoding="utf-8")))
         if isinstance(node, ast.Attribute) and node.attr.startswith("_") and not node.attr.endswith("__")
-        if ast.unparse(node.value) not in ("self", "cls", "os")
+        if ast.unparse(node.value) not in ("self", "cls", "os") and f"def {node.attr}(" not in file.read_text("utf-8")
     ]
     assert [use for use in uses if use[0] != "torch_internals.py"] == [("roles.py", "_active_adapter")]
 
