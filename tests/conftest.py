@@ -50,7 +50,8 @@ def make_training(tmp_path):
         prompts.write_text("bag\nankle boot\n")
         values = {"method": "shortcut", "model": "demo", "data": str(prompts), "output": str(tmp_path), "batch_size": 2}
         values |= {"accumulation": 1}
-        values |= {"precision": "fp32", "fp8_base": False, "rank": 4, "teacher_steps": 3, "adversarial": 0, "dmd": 0}
+        values |= {"precision": "fp32", "fp8_base": False, "rank": 4, "teacher_steps": 3}
+        values |= {} if settings.get("targets") == "paper" else {"adversarial": 0, "dmd": 0}
         files = tiny.Files(name)
         values |= {"resolution": tiny.side(name), "frames": 5 if name == "wan" else 1}
         accelerator, plan = make_accelerator(), plan_run(build_config(values | settings), files)
