@@ -4,11 +4,13 @@ import argparse
 import io
 import logging
 import sys
+from collections import deque
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 from ..errors import FewStepError
+from .parent import Parent
 
 STOPPED = 130
 
@@ -30,7 +32,7 @@ def build_parser() -> argparse.ArgumentParser:
     )
     train.add_argument("config", type=Path, help="a YAML file with at least method, model, data and output")
     train.add_argument("--dry-run", action="store_true", help="check everything and estimate time and memory")
-    train.add_argument("--child-of-node", type=Path, help=argparse.SUPPRESS)
+    train.add_argument("--child-of-node", action="store_true", help=argparse.SUPPRESS)
     sample = commands.add_parser("sample", help="write images without the server")
     sample.add_argument("--prompt", action="append", required=True, help="may be given several times")
     sample.add_argument("--steps", type=_count(1, 128), help="default: 4 with an adapter, 32 without")
@@ -69,15 +71,21 @@ def split_overrides(words: Sequence[str]) -> dict[str, Any]:
     return overrides
 
 
-def _train(arguments: argparse.Namespace, extra: list[str]) -> int:
+def _require_inside(data: Path, folder: Path) -> None:
+    """A dry run follows links and tables anywhere, which a job from a shared workflow may not."""
+    from ..training.data.samples import Findings
+    from ..training.data.sources import Scanner
+
+    findings = Findings()
+    deque(Scanner(findings, folder).scan_for_text(data), maxlen=0)
+    findings.stop_on_problems()
+
+
+def _train(arguments: argparse.Namespace, extra: list[str], parent: Parent | None) -> int:
     from ..training.config_file import build_config, read_settings
 
-    listener, confine_to = None, None
-    if arguments.child_of_node:
-        from .parent import follow_parent, send_event
-
-        listener, confine_to = send_event, follow_parent(arguments.child_of_node)
-    config = build_config(read_settings(arguments.config) | split_overrides(extra))
+    listener, confine_to = (parent.send, parent.inputs) if parent else (None, None)
+    config = build_config(parent.settings if parent else read_settings(arguments.config) | split_overrides(extra))
     from ..host.bootstrap import start_comfyui
 
     start_comfyui(arguments.comfyui, config.device)
@@ -86,6 +94,8 @@ def _train(arguments: argparse.Namespace, extra: list[str]) -> int:
     except ModuleNotFoundError as error:
         raise FewStepError(f"Training needs {error.name}. Install this pack's requirements.txt.") from error
     if arguments.dry_run:
+        if confine_to:
+            _require_inside(Path(config.data), confine_to)
         run.dry_run(config)
         return 0
     return 0 if run.train(config, listener, confine_to) else STOPPED
@@ -101,9 +111,13 @@ def main(argv: Sequence[str] | None = None) -> int:
     log = logging.getLogger("fewstep")
     log.setLevel(logging.INFO)
     log.handlers, log.propagate = [logging.StreamHandler(sys.stdout)], False
+    parent = None
     try:
+        if getattr(arguments, "child_of_node", False):
+            log.addHandler(parent := Parent(arguments.config))
+            parent.follow()
         if arguments.command == "train":
-            return _train(arguments, extra)
+            return _train(arguments, extra, parent)
         from ..host.bootstrap import start_comfyui
 
         start_comfyui(arguments.comfyui)
@@ -113,11 +127,9 @@ def main(argv: Sequence[str] | None = None) -> int:
         (sample if arguments.command == "sample" else evaluate)(arguments)
         return 0
     except FewStepError as error:
+        if parent:
+            parent.send({"error": str(error)})
         print(f"Error: {error}", file=sys.stderr)
-        if getattr(arguments, "child_of_node", None):
-            from .parent import send_event
-
-            send_event({"error": str(error)})
         return 1
     except KeyboardInterrupt:
         return STOPPED

@@ -2,50 +2,63 @@
 
 import _thread
 import json
+import logging
 import os
 import signal
 import threading
 import time
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 import psutil
 
-EVENTS_VARIABLE = "FEWSTEP_EVENTS"
+EVENTS_NAME = "events.jsonl"
 POLL_SECONDS = 0.2
 ORPHAN_SECONDS_TO_SAVE = 60
 
 
-def send_event(event: dict[str, Any]) -> None:
-    """Events have a file of their own, since the log quotes file names and captions, which anyone may have written."""
-    with open(os.environ[EVENTS_VARIABLE], "a", encoding="ascii") as file:
-        file.write(json.dumps(event) + "\n")
+class Parent(logging.Handler):
+    """Reads the node's job, and sends back events. As a log handler, it sends each record as a note or a warning."""
 
-
-def follow_parent(job: Path) -> Path:
-    """Returns the folder that data must stay inside."""
-    try:
-        details = json.loads(job.read_text())
-        parent = psutil.Process(details["parent"])
-    except (FileNotFoundError, psutil.NoSuchProcess):
-        raise KeyboardInterrupt from None
-    # A server that was started in the background passes on an ignored SIGINT, and the stop below would do nothing.
-    signal.signal(signal.SIGINT, signal.default_int_handler)
-
-    def parent_lives() -> bool:
+    def __init__(self, job: Path) -> None:
+        super().__init__()
+        self.job = job
         try:
-            return parent.is_running() and parent.status() != psutil.STATUS_ZOMBIE
+            details = json.loads(job.read_text())
+            self.process = psutil.Process(details["parent"])
+        except (FileNotFoundError, psutil.NoSuchProcess):
+            raise KeyboardInterrupt from None
+        self.settings: dict[str, Any] = details["settings"]
+        self.inputs = Path(details["inputs"])
+        """The folder that data must stay inside."""
+
+    def send(self, event: dict[str, Any]) -> None:
+        """Events have a file of their own, since the log quotes names and captions that anyone may have written."""
+        # A full disk must not end the run. The first newline closes an event that one cut short.
+        with suppress(OSError), self.job.with_name(EVENTS_NAME).open("a", encoding="ascii") as file:
+            file.write(f"\n{json.dumps(event)}\n")
+
+    def emit(self, record: logging.LogRecord) -> None:
+        self.send({"warning" if record.levelno >= logging.WARNING else "note": record.getMessage()})
+
+    def follow(self) -> None:
+        """Stops this process as Ctrl-C would, once the job file or the parent is gone."""
+        # A server that was started in the background passes on an ignored SIGINT, and the stop would do nothing.
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+        threading.Thread(target=self._watch, daemon=True).start()
+
+    def _lives(self) -> bool:
+        try:
+            return self.process.is_running() and self.process.status() != psutil.STATUS_ZOMBIE
         except psutil.NoSuchProcess:
             return False
 
-    def watch() -> None:
-        while job.exists() and parent_lives():
+    def _watch(self) -> None:
+        while self.job.exists() and self._lives():
             time.sleep(POLL_SECONDS)
         _thread.interrupt_main()
-        while parent_lives():
+        while self._lives():
             time.sleep(POLL_SECONDS)
         time.sleep(ORPHAN_SECONDS_TO_SAVE)
         os._exit(1)
-
-    threading.Thread(target=watch, daemon=True).start()
-    return Path(details["inputs"])

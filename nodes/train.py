@@ -1,5 +1,6 @@
 """The train node. ComfyUI runs nodes in inference mode on shared weights, so training happens in a child process."""
 
+from functools import partial
 from pathlib import Path
 from typing import Any, get_args
 
@@ -9,15 +10,29 @@ import folder_paths
 import numpy as np
 import torch
 from comfy_api.latest import io
+from comfy_execution.graph_utils import ExecutionBlocker
 from PIL import Image
 
-from ..files import ADAPTER_NAME, PICTURE_NAME
+from ..errors import FewStepError
 from ..training.config import Task
-from .child import run_child
-from .common import CATEGORY, show_text
-from .train_job import NONE, input_folder, install_adapter, job_settings, model_names
+from . import train_cache
+from .child import Crash, run_child
+from .common import CATEGORY
+from .train_data import DEMO_PROMPTS, input_folder
+from .train_folder import RunFolder, install_adapter
+from .train_job import NONE, Inputs, job_settings, model_names, source_files
+from .train_routes import add_routes
+from .train_status import Status
+from .train_wording import reworded
 
-PREVIEW_SIDE = 1024
+LOADERS = {
+    "flash": ("FewStepFlashLoader", "FewStep Flash Loader and FewStep Flash Sampler"),
+    "shortcut": ("FewStepShortcutPatch", "FewStep Shortcut Patch and FewStep Shortcut Sampler"),
+}
+# The notes that a check is run for, and so shows first.
+ESTIMATES = ("Estimated time", "Memory")
+
+add_routes()
 
 
 def _file_input(name: str, kind: str, tooltip: str) -> io.Input:
@@ -57,7 +72,13 @@ class FewStepTrain(io.ComfyNode):
                     tooltip="Names the run in output/fewstep and the adapter in models/loras. The same name resumes.",
                 ),
                 io.Int.Input("steps", default=0, min=0, max=10_000_000, tooltip=f"Training updates. {usual}"),
-                io.Int.Input("batch_size", default=0, min=0, max=4096, tooltip=f"Images per update. {usual}"),
+                io.Int.Input(
+                    "batch_size",
+                    default=0,
+                    min=0,
+                    max=4096,
+                    tooltip=f"Images per update, times any accumulation in config. {usual}",
+                ),
                 io.Int.Input("resolution", default=0, min=0, max=4096, step=16, tooltip=f"Side in pixels. {usual}"),
                 io.Combo.Input(
                     "task",
@@ -77,6 +98,12 @@ class FewStepTrain(io.ComfyNode):
                     optional=True,
                     tooltip="More settings as YAML, such as lr: 1e-4.",
                 ),
+                io.Boolean.Input(
+                    "check_only",
+                    default=False,
+                    optional=True,
+                    tooltip="Checks the model and the data, and measures time and memory. Trains nothing.",
+                ),
             ],
             outputs=[
                 io.Custom("COMBO").Output(
@@ -84,43 +111,89 @@ class FewStepTrain(io.ComfyNode):
                 ),
                 io.Image.Output(display_name="comparison", tooltip="Teacher and student on the same seeds."),
             ],
-            hidden=[io.Hidden.unique_id],
+            hidden=[io.Hidden.unique_id, io.Hidden.prompt, io.Hidden.extra_pnginfo],
         )
 
     @classmethod
-    def execute(
-        cls, model: str, method: str, data: str, output_name: str, steps: int, batch_size: int, resolution: int,
-        task: str = "text", text_encoder: str = NONE, text_encoder_2: str = NONE, text_encoder_3: str = NONE,
-        vae: str = NONE, control: str = NONE, config: str = "",
-    ) -> io.NodeOutput:  # fmt: skip
-        files = {"text_encoder": [text_encoder, text_encoder_2, text_encoder_3], "vae": [vae], "control": [control]}
-        widgets = {
-            "method": method,
-            "steps": steps or None,
-            "batch_size": batch_size or None,
-            "resolution": resolution or None,
-            "task": None if task == "text" else task,
-        }
-        settings = job_settings(model, data, output_name, files, widgets, config)
-        if comfy.model_management.get_torch_device().type == "cpu":
-            settings.setdefault("device", "cpu")
-        comfy.model_management.unload_all_models()
-        comfy.model_management.soft_empty_cache()
-        bar, folder = comfy.utils.ProgressBar(1), Path(settings["output"])
+    def fingerprint_inputs(cls, output_name: str | None = None, check_only: bool | None = False, **_: Any) -> float:
+        return float("nan") if check_only else train_cache.changes(output_name)
 
-        def show(event: dict[str, Any]) -> None:
-            if "text" in event:
-                show_text(cls, event["text"])
-            if "step" in event:
-                # An event names no file, so only this run's own previews can reach the client.
-                path = folder / "previews" / f"{int(event['step']):07}.png"
-                preview = ("JPEG", Image.open(path).convert("RGB"), PREVIEW_SIDE) if "preview" in event else None
-                bar.update_absolute(event["step"], event["steps"], preview)
+    @classmethod
+    def execute(cls, **values: Any) -> io.NodeOutput:
+        inputs, hidden = Inputs(**values), cls.hidden
+        status = Status(hidden.unique_id, ((hidden.extra_pnginfo or {}).get("workflow") or {}).get("id"))
+        status.show("Starting the trainer")
+        run = None
+        try:
+            run = RunFolder(inputs.output_name)
+            _require_loaders_fit(inputs.method, hidden.unique_id, hidden.prompt or {})
+            settings = job_settings(inputs, run)
+            return (_check if inputs.check_only else _train)(settings, run, status)
+        except comfy.model_management.InterruptProcessingException:
+            status.show(f"Cancelled. {'' if inputs.check_only else _last_save(run)}", "stopped")
+            raise
+        except Exception as error:
+            message = reworded(str(error))
+            if isinstance(error, Crash) and not inputs.check_only:
+                message += f"\n{_last_save(run)}"
+            status.show(message, "failed")
+            if isinstance(error, FewStepError):
+                raise FewStepError(message) from None
+            raise
 
-        comfyui = Path(folder_paths.__file__).resolve().parent
-        run_child(
-            settings, comfyui, input_folder(), show, comfy.model_management.throw_exception_if_processing_interrupted
-        )
-        name = install_adapter(folder / ADAPTER_NAME, output_name)
-        show_text(cls, f"Saved as loras/{name}")
-        return io.NodeOutput(name, torch.from_numpy(np.array(Image.open(folder / PICTURE_NAME)))[None] / 255)
+
+def _require_loaders_fit(method: str, node_id: str, graph: dict[str, Any]) -> None:
+    """The loader would refuse the adapter too, but only after the training."""
+    fed = {node["class_type"] for node in graph.values() if node["inputs"].get("adapter") == [node_id, 0]}
+    for other, (loader, _) in LOADERS.items():
+        if other != method and loader in fed:
+            raise FewStepError(
+                f"method is {method}, but the adapter is wired to the loader for {other}. "
+                f"Set method to {other}, or sample with {LOADERS[method][1]}."
+            )
+
+
+def _last_save(run: RunFolder | None) -> str:
+    step = run and run.saved_run().get("step")
+    return f"Saved at step {step}. Run again to resume." if step else "No step was saved yet."
+
+
+def _run_trainer(
+    settings: dict[str, Any], options: list[str], log: Path | None, run: RunFolder, status: Status
+) -> None:
+    if Path(settings["data"]) == DEMO_PROMPTS:
+        status.notes.append("Using the demo's built-in prompts.")
+    comfy.model_management.unload_all_models()
+    comfy.model_management.soft_empty_cache()
+    run_child(
+        {"settings": settings, "inputs": str(input_folder())},
+        ["--comfyui", str(Path(folder_paths.__file__).resolve().parent), *options],
+        log,
+        partial(status.follow, run, comfy.utils.ProgressBar(1)),
+        comfy.model_management.throw_exception_if_processing_interrupted,
+    )
+
+
+def _check(settings: dict[str, Any], run: RunFolder, status: Status) -> io.NodeOutput:
+    _run_trainer(settings, ["--dry-run"], None, run, status)
+    status.notes.sort(key=lambda note: not note.startswith(ESTIMATES))
+    status.show("The check passed. Turn check_only off to train.", "done")
+    return io.NodeOutput(ExecutionBlocker(None), ExecutionBlocker(None), ui=status.as_ui())
+
+
+def _train(settings: dict[str, Any], run: RunFolder, status: Status) -> io.NodeOutput:
+    sources, is_new = train_cache.stamps(source_files(settings)), not run.path.exists()
+    run.path.mkdir(parents=True, exist_ok=True)
+    try:
+        _run_trainer(settings, [], run.log, run, status)
+    except (FewStepError, comfy.model_management.InterruptProcessingException) as error:
+        # After a crash, the log is all that there is to go by.
+        if is_new and not isinstance(error, Crash):
+            run.remove_if_bare()
+        raise
+    adapter = install_adapter(run.adapter, run.name)
+    comparison = torch.from_numpy(np.array(Image.open(run.comparison)))[None] / 255
+    train_cache.remember(run.name, sources | train_cache.stamps([adapter, run.adapter, run.report]))
+    status.adapter, status.report = adapter.name, run.name
+    status.show(f"Saved as loras/{adapter.name}", "done")
+    return io.NodeOutput(adapter.name, comparison, ui=status.as_ui())

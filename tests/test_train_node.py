@@ -2,13 +2,18 @@
 
 import contextlib
 import json
+import shutil
+import uuid
+from operator import itemgetter
 
 import psutil
 import pytest
 import websocket
+from bs4 import BeautifulSoup
 from comfy_server import WorkflowError
 from data_folders import write_clean
 from demo_graphs import DEMO, VAE, distance, empty, ksampler, sampler
+from fewstep.adapter_file import read_adapter_info
 from harness import Node, Server, run_trainer, wait_until
 from PIL import Image
 from quick_runs import saved_step, write_config
@@ -29,21 +34,44 @@ def train_node(**inputs):
     return Node("FewStepTrain", **usual | inputs)
 
 
-def wait_for_training(server, graph):
-    """Queues the graph, and returns once the node has shown losses and a preview."""
-    with contextlib.closing(
-        websocket.create_connection(f"{server.url.replace('http', 'ws')}/ws?clientId=t", 180)
-    ) as socket:
-        job, awaited = server.queue(graph, "t"), {"losses", "preview"}
-        while awaited:
-            message = socket.recv()
-            assert isinstance(message, bytes) or json.loads(message)["type"] not in (
-                "execution_error",
-                "execution_success",
-            )
-            if isinstance(message, bytes):
-                awaited -= {"preview"} if message[3] == 1 else {"losses"} if b"left\ndistil 0." in message else set()
-    return job
+class Client:
+    """Queues a graph, and keeps what a browser would be sent."""
+
+    def __init__(self, server, node):
+        name = uuid.uuid4().hex
+        self.socket = websocket.create_connection(f"{server.url.replace('http', 'ws')}/ws?clientId={name}", 180)
+        self.statuses, self.pictures, self.last, self.outputs = [], 0, None, {}
+        self.job = server.queue(node.graph(), name)
+
+    def receive(self):
+        message = self.socket.recv()
+        if isinstance(message, bytes):
+            self.pictures += message[3] == 1
+            return
+        kind, data = itemgetter("type", "data")(json.loads(message))
+        if kind == "fewstep.train":
+            self.statuses.append(data)
+        if kind == "executed":
+            self.outputs |= data["output"] or {}
+        if kind in ("execution_success", "execution_error", "execution_interrupted"):
+            self.last = kind
+            self.socket.close()
+
+    def until_training(self):
+        """Returns once the node has shown losses and a preview."""
+        while not (self.pictures and "left\ndistil 0." in self.statuses[-1]["headline"]):
+            assert self.last is None, self.statuses
+            self.receive()
+        return self
+
+    def until_the_end(self):
+        while self.last is None:
+            self.receive()
+        return self
+
+    @property
+    def headline(self):
+        return self.until_the_end().statuses[-1]["headline"]
 
 
 def test_sample_train_cancel_resume_and_sample_with_the_result(server):
@@ -52,13 +80,14 @@ def test_sample_train_cancel_resume_and_sample_with_the_result(server):
     taken.write_bytes(b"someone's own adapter")
     trained = train_node(output_name="my run", steps=150, config=SMALL + "preview_every: 40")
     patched = Node("FewStepShortcutPatch", model=DEMO, adapter=trained, strength=1.0)
-    job = wait_for_training(server, Node("PreviewImage", images=trained[1]).graph())
+    client = Client(server, Node("PreviewImage", images=trained[1])).until_training()
     server.request("/interrupt", {})
     with pytest.raises(WorkflowError, match="interrupted"):
-        server.wait(job)
+        server.wait(client.job)
     folder = server.base / "output/fewstep/my run"
     stopped_at = saved_step(folder)
     assert 40 <= stopped_at < 150
+    assert client.headline == f"Cancelled. Saved at step {stopped_at}. Run again to resume."
     assert not psutil.Process(server.process.pid).children()
 
     inputs = {"steps": 1, "latent_image": empty(8)}
@@ -83,6 +112,8 @@ REFUSED = {
     "Did you mean rank": {"config": "rnak: 4"},
     "Both the config box and the node's inputs set steps": {"config": "steps: 9"},
     "line 1: .*leads outside ComfyUI's input folder": {"data": "table.jsonl"},
+    "table.jsonl, line 1: .*leads outside": {"data": "table.jsonl", "check_only": True},
+    "resolution: .* Set resolution to 0": {"resolution": 512},
     r"does not know '\$\(touch b\); `x`'": {"data": "odd prompts.txt"},
 }
 
@@ -97,13 +128,76 @@ def test_a_shared_workflow_stays_inside_comfyui_and_shows_the_trainers_message(s
     (inputs / "odd prompts.txt").write_text("$(touch b); `x`")
     with pytest.raises(WorkflowError, match=message):
         server.run(train_node(**{"output_name": "refused"} | REFUSED[message]).graph())
+    assert not (server.base / "output/fewstep/refused").exists()
+
+
+def test_text_in_a_workflow_cannot_pass_for_an_event(server, tmp_path):
+    Image.new("RGB", (8, 8)).save(tmp_path / "private.png")
+    forged = "x\n@fewstep " + json.dumps({"step": 1, "steps": 1, "preview": str(tmp_path / "private.png")}) + "\ny"
+    # The trainer quotes a table's missing file in its log.
+    (server.folder("input") / "forged.jsonl").write_text(json.dumps({"file_name": forged, "text": "bag"}))
+    for data in (forged, "forged.jsonl"):
+        client = Client(server, train_node(output_name="forged", data=data)).until_the_end()
+        assert (client.last, client.pictures, client.statuses[-1]["state"]) == ("execution_error", 0, "failed")
+
+
+def test_the_wrong_loader_stops_the_run_before_it_starts(server):
+    patched = Node("FewStepShortcutPatch", model=DEMO, adapter=train_node(output_name="b", method="flash"), strength=1)
+    decoded = Node("VAEDecode", samples=sampler(model=patched), vae=VAE)
+    assert "Set method to shortcut" in Client(server, Node("PreviewImage", images=decoded)).headline
+    assert not (server.base / "output/fewstep/b").exists()
+
+
+def test_a_check_shows_warnings_time_and_memory_and_leaves_nothing(server):
+    write_clean(server.folder("input") / "partly", ["bag", "", ""])
+    node = train_node(output_name="checked", data="partly", check_only=True)
+    client = Client(server, Node("PreviewImage", images=node[1])).until_the_end()
+    assert (client.last, list(client.outputs)) == ("execution_success", ["fewstep"])
+    [status] = client.outputs["fewstep"]
+    assert any("No caption" in warning and " input/partly/1.png" in warning for warning in status["warnings"])
+    assert all(word in " ".join(status["notes"][:2]) for word in ("Estimated time", "Memory"))
+    assert not (server.base / "output/fewstep/checked").exists()
+    assert "partly" in server.request("/fewstep/data")
+
+
+def test_a_finished_run_links_its_report_and_is_reused_until_its_files_change(server):
+    prompts = server.folder("input") / "mine.txt"
+    prompts.write_text("bag")
+    node = train_node(output_name="kept", data="mine.txt", config=SMALL + "negative_prompt:")
+    assert Client(server, node).headline == "Saved as loras/kept.safetensors"
+    adapter = server.base / "models/loras/kept.safetensors"
+    assert read_adapter_info(adapter).negative_prompt == ""
+    reused = Client(server, node).until_the_end()
+    assert (reused.statuses, reused.outputs["fewstep"][0]["report"]) == ([], "kept")
+    with server.opener.open(f"{server.url}/api/fewstep/report?run=kept") as page:
+        assert page.headers.get_content_type() == "text/html"
+        frame = BeautifulSoup(page, "html.parser").iframe
+    assert not frame["sandbox"]
+    assert frame["srcdoc"] == (server.base / "output/fewstep/kept/report.html").read_text(encoding="utf-8")
+    with pytest.raises(WorkflowError, match="may hold letters"):
+        server.request("/fewstep/report?run=../kept")
+
+    shutil.rmtree(server.base / "output/fewstep/kept")
+    adapter.unlink()
+    assert Client(server, node).headline == "Saved as loras/kept.safetensors"
+    prompts.write_text("coat")
+    assert "choose another output_name" in Client(server, node).headline
+
+
+def test_a_killed_trainer_is_explained(server):
+    node = train_node(output_name="killed", steps=100_000, config=SMALL.replace("10000", "5") + "preview_every: 5")
+    client = Client(server, node).until_training()
+    [child] = psutil.Process(server.process.pid).children()
+    child.kill()
+    assert "lack of RAM" in client.headline
+    assert f"Saved at step {saved_step(server.base / 'output/fewstep/killed')}." in client.headline
 
 
 def test_the_child_saves_and_ends_when_comfyui_is_killed(tmp_path):
     with Server(tmp_path) as doomed:
-        wait_for_training(
-            doomed, train_node(output_name="a", steps=100_000, config=SMALL + "preview_every: 20").graph()
-        )
+        Client(
+            doomed, train_node(output_name="a", steps=100_000, config=SMALL + "preview_every: 20")
+        ).until_training().socket.close()
         [child] = psutil.Process(doomed.process.pid).children()
         doomed.process.kill()
 

@@ -1,0 +1,67 @@
+"""Nothing that only shows a run can end it."""
+
+import errno
+import shutil
+
+import pytest
+import torch
+from fewstep.training.config_file import build_config
+from fewstep.training.monitor import Monitor
+from PIL import Image
+from quick_runs import QUICK
+
+STEPS = 60
+pytestmark = pytest.mark.filterwarnings("ignore::pytest.PytestUnhandledThreadExceptionWarning")
+
+
+def watch(folder, preview=lambda: Image.new("RGB", (8, 8)), damage=lambda monitor: None):
+    """The steps whose preview was announced, of a run that has to reach its end."""
+    config, events = build_config(QUICK | {"output": str(folder), "steps": STEPS, "preview_every": 20}), []
+    with Monitor(config, 0, preview, events.append) as monitor:
+        damage(monitor)
+        for _ in range(STEPS):
+            monitor.after_update({"distil": 0.5})
+    assert events[-1]["step"] == STEPS
+    return [event["step"] for event in events if "preview" in event]
+
+
+@pytest.fixture
+def warnings(monkeypatch):
+    said = []
+    monkeypatch.setattr("fewstep.training.monitor.log.warning", lambda text, *values: said.append(text % values))
+    return said
+
+
+def test_a_preview_that_runs_out_of_memory_is_tried_again_next_time(tmp_path, warnings):
+    failures = [torch.OutOfMemoryError("no memory")] * 2
+
+    def preview():
+        if failures:
+            raise failures.pop()
+        return Image.new("RGB", (8, 8))
+
+    assert watch(tmp_path, preview) == [60]
+    assert warnings == ["A preview failed at step 20, and training goes on. no memory"]
+
+
+def test_folders_that_cannot_be_written(tmp_path, warnings):
+    (tmp_path / "previews").touch()
+    (tmp_path / "tensorboard").touch()
+    assert watch(tmp_path) == []
+    assert [warning.split(" failed")[0] for warning in warnings] == ["The TensorBoard log", "A preview"]
+
+
+def test_a_deleted_tensorboard_folder(tmp_path):
+    assert watch(tmp_path, damage=lambda _: shutil.rmtree(tmp_path / "tensorboard")) == [20, 40, 60]
+
+
+def test_a_full_disk_under_the_bar_and_tensorboard(tmp_path, warnings):
+    def full(*_):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    def fill(monitor):
+        monitor.bar.sp, monitor.bar.delay, monitor.bar.mininterval = full, 0, 0
+        monitor.board.file_writer.event_writer._general_file_writer.write = full
+
+    assert watch(tmp_path, damage=fill) == [20, 40, 60]
+    assert {warning.split(" failed")[0] for warning in warnings} == {"The TensorBoard log", "The progress bar"}
