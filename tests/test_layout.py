@@ -10,7 +10,7 @@ import pytest
 from harness import COMFYUI, ROOT
 
 COMFYUI_MODULES = {"comfy", "comfy_api", "comfy_extras", "execution", "folder_paths", "latent_preview"}
-COMFYUI_MODULES |= {"nodes", "server", "utils"}
+COMFYUI_MODULES |= {"comfy_execution", "nodes", "server", "utils"}
 SHARED = {"errors", "files", "adapter_file", "samplers"}
 # What each package may import besides itself and SHARED.
 MAY_IMPORT = {
@@ -63,7 +63,7 @@ def test_every_imported_library_is_required_by_the_pack_or_by_comfyui():
     optional = {"bitsandbytes"}
     libraries = imported - sys.stdlib_module_names - COMFYUI_MODULES - optional - {"fewstep"}
     distributions = packages_distributions()
-    assert [name for name in libraries if not required & set(map(str.lower, distributions[name]))] == []
+    assert [name for name in libraries if not required & set(map(str.lower, distributions.get(name, [])))] == []
 
 
 def test_no_test_module_imports_another():
