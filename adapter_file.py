@@ -11,9 +11,9 @@ from torch import Tensor
 from .errors import FewStepError
 from .files import read_metadata, write_tensors
 from .samplers.embedding import ENCODING
-from .samplers.schedule import FlashSpacing
+from .samplers.placement import Placement
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 METADATA_KEY = "fewstep"
 EMBEDDING_PREFIX = "step_embedding."
 
@@ -26,7 +26,7 @@ class AdapterInfo(BaseModel, frozen=True):
     family: str
     fingerprint: dict[str, list[float]]
     """A few values of some base weights. Empty when the adapter replaces them all."""
-    schedule: FlashSpacing = "trained"
+    placement: Placement = Placement()
     shift: float | None
     step_encoding: str = ENCODING
     guidance: tuple[float, float]

@@ -38,6 +38,8 @@ def reference_pictures(path: Path) -> Iterator[Tensor]:
 
 
 def _prompts(path: Path | None, pipeline: Pipeline) -> list[str]:
+    if path is None and not pipeline.family.takes_prompts:
+        return [""]
     if path is None and not isinstance(pipeline.clip, demo.DemoClip):
         raise FewStepError("Pass --prompts with a .txt file that has one prompt per line.")
     prompts = [found.caption for found in Scanner(Findings()).scan(path)] if path else list(demo.CLASSES)

@@ -30,7 +30,7 @@ def build_parser() -> argparse.ArgumentParser:
     train = commands.add_parser(
         "train", help="train an adapter", epilog="Any config key may follow as --key value.", allow_abbrev=False
     )
-    train.add_argument("config", type=Path, help="a YAML file with at least method, model, data and output")
+    train.add_argument("config", type=Path, help="a YAML file with at least method, model and output")
     train.add_argument("--dry-run", action="store_true", help="check everything and estimate time and memory")
     train.add_argument("--child-of-node", action="store_true", help=argparse.SUPPRESS)
     sample = commands.add_parser("sample", help="write images without the server")
@@ -94,7 +94,7 @@ def _train(arguments: argparse.Namespace, extra: list[str], parent: Parent | Non
     except ModuleNotFoundError as error:
         raise FewStepError(f"Training needs {error.name}. Install this pack's requirements.txt.") from error
     if arguments.dry_run:
-        if confine_to:
+        if confine_to and config.data:
             _require_inside(Path(config.data), confine_to)
         run.dry_run(config)
         return 0

@@ -6,7 +6,8 @@ from typing import Any, Literal
 from comfy_api.latest import io
 
 from ..errors import FewStepError
-from ..host.models import demo
+from ..host.models import cifar10, demo
+from ..host.models.loading import ModelFiles
 from ..host.sampling.adapters import adapter_names, adapter_path, apply_adapter, loaded_adapter
 from .common import CATEGORY, show_text
 
@@ -18,17 +19,27 @@ class FewStepDemoLoader(io.ComfyNode):
             node_id="FewStepDemoLoader",
             display_name="FewStep Demo Loader",
             category=CATEGORY,
-            description=f"A tiny model that needs no download. It draws at 112x112: {', '.join(demo.CLASSES)}.",
+            description="A small model to try the pack on, with its text encoder and VAE.",
+            inputs=[
+                io.Combo.Input(
+                    "model",
+                    options=["fashion", cifar10.NAME],
+                    optional=True,
+                    tooltip=f"fashion needs no download, and draws at 112x112: {', '.join(demo.CLASSES)}. "
+                    "cifar10 downloads 143 MB, and draws colour pictures at 256x256 from an empty prompt.",
+                )
+            ],
             outputs=[
-                io.Model.Output(tooltip="The demo teacher, which needs about 32 steps on its own."),
-                io.Clip.Output(tooltip="Takes one of the ten class names, or an empty prompt."),
-                io.Vae.Output(tooltip="Converts between 112x112 grey images and the model's latent."),
+                io.Model.Output(tooltip="The teacher, which needs about 32 steps on its own."),
+                io.Clip.Output(tooltip="Takes an empty prompt, or for fashion one of the ten class names."),
+                io.Vae.Output(tooltip="Converts between the model's pictures and its latent."),
             ],
         )
 
     @classmethod
-    def execute(cls) -> io.NodeOutput:
-        return io.NodeOutput(demo.load_demo(), demo.DemoClip(), demo.DemoVae())
+    def execute(cls, model: str = "fashion") -> io.NodeOutput:
+        files = ModelFiles.find("demo" if model == "fashion" else model)
+        return io.NodeOutput(files.load_model(), files.load_clip(files.peek_family(False)), files.load_vae())
 
 
 class AdapterLoader(io.ComfyNode):

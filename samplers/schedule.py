@@ -6,7 +6,7 @@ from typing import Literal
 import torch
 from torch import Tensor
 
-FlashSpacing = Literal["trained", "diffusers", "authors_sd3"]
+FlashSpacing = Literal["diffusers", "authors_sd3"]
 FINEST_STEPS = 128
 
 
@@ -82,16 +82,15 @@ def even_positions(steps: int, denoise: float = 1.0) -> Tensor:
 
 
 def flash_positions(schedule: Schedule, spacing: FlashSpacing, steps: int, denoise: float = 1.0) -> Tensor:
+    """The steps that other programs take with a Flash adapter."""
     if spacing == "diffusers":
         # LCMScheduler picks from 50 timesteps, so it cannot take more steps than that.
         grid = max(50, steps)
         calls = 1 - (torch.arange(steps) * grid // steps).double() / grid
-    elif spacing == "authors_sd3":
+    else:
         # Even from the top down to the smallest sigma, which is then shifted a second time.
         lowest = float(schedule.level(torch.tensor(1e-3))) if schedule.is_flow else 1e-3
         calls = torch.linspace(1, lowest, steps, dtype=torch.float64)
-    else:
-        return even_positions(steps, denoise)
     return torch.cat([calls * denoise, calls.new_zeros(1)])
 
 

@@ -55,9 +55,9 @@ def test_errors_name_the_key_and_what_is_allowed(tmp_path, extra, message):
 
 
 def test_a_missing_key_is_named_without_a_traceback(tmp_path, capsys):
-    (tmp_path / "run.yaml").write_text("method: flash\nmodel: demo\ndata:\n")
+    (tmp_path / "run.yaml").write_text("method: flash\nmodel:\n")
     assert main(["train", str(tmp_path / "run.yaml"), "--output", "x"]) == 1
-    assert "data: missing" in capsys.readouterr().err
+    assert "model: missing" in capsys.readouterr().err
 
 
 def test_overrides():

@@ -21,7 +21,7 @@ WHOLE_METHOD = {"adversarial": 0.5, "dmd": 0.5}
 
 def test_the_suite_covers_the_table():
     tested = {config for config, _ in tiny.MODELS.values()}
-    assert [family.name for family in FAMILIES if not tested & set(family.configs)] == ["demo", "demo UNet"]
+    assert [family.name for family in FAMILIES if not tested & set(family.configs)] == ["cifar10", "demo", "demo UNet"]
 
 
 def test_another_family_is_refused_by_name():

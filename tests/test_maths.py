@@ -157,7 +157,7 @@ def test_positions_levels_and_sigmas_convert_both_ways(seed):
     for steps in range(1, 129):
         levels = schedule.level(even_positions(steps))
         assert embedded_jump(schedule, levels[:-1], levels[1:]).any() == (steps < 125)
-        for spacing in ("trained", "diffusers", "authors_sd3"):
+        for spacing in ("diffusers", "authors_sd3"):
             assert (flash_positions(schedule, spacing, steps, 0.7).diff() < 0).all()
 
 

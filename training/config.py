@@ -26,7 +26,8 @@ class Config(BaseModel):
 
     method: Annotated[Method, Word]
     model: Name
-    data: Name
+    data: Name | None = None
+    """Left out, it is the family's own prompts, or the empty prompt for a model that takes none."""
     output: Name
 
     text_encoder: Annotated[tuple[Name, ...], repeated(1)] = ()
@@ -124,7 +125,7 @@ def _explain(problem: Any) -> str:
         return f"{problem['ctx']['error']}."
     key = problem["loc"][0]
     if problem["type"] == "missing" and len(problem["loc"]) == 1:
-        return f"{key}: missing. A config needs method, model, data and output."
+        return f"{key}: missing. A config needs method, model and output."
     return f"{key}: {problem['msg']}, not {problem['input']!r}."
 
 

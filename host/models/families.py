@@ -22,6 +22,9 @@ class Family:
     configs: tuple[str, ...]
     """Class names in comfy.supported_models. Subclasses do not count: they are other architectures."""
     clip_type: str
+    takes_prompts: bool = True
+    own_prompts: str | None = None
+    """A file in the demo's folder, for a model that knows no other prompts."""
 
     resolution: int = 1024
     fixed_resolution: bool = False
@@ -171,6 +174,7 @@ _WAN = Family(
 _DEMO: dict[str, Any] = {
     "resolution": 112,
     "fixed_resolution": True,
+    "own_prompts": "prompts.txt",
     "guidance": (1, 4),
     "usual_guidance": 2,
     "defaults": {
@@ -202,6 +206,21 @@ FAMILIES = (
     replace(_LUMINA, name="Z-Image", configs=("ZImage",), guidance=(1, 1), usual_guidance=1),
     _QWEN_IMAGE,
     _WAN,
+    replace(
+        _SD15,
+        name="cifar10",
+        configs=("Cifar10",),
+        resolution=256,
+        fixed_resolution=True,
+        embedder="temb.dense.1",
+        blocks=("ResnetBlock", "AttnBlock"),
+        tap=Tap("mid.block_2"),
+        zero_init_layers="conv2|conv_out|proj_out",
+        skip_readers=(),
+        guidance=(1, 1),
+        usual_guidance=1,
+        takes_prompts=False,
+    ),
     replace(_SD3, name="demo", configs=("DemoDiT",), **_DEMO),
     replace(_SD15, name="demo UNet", configs=("DemoUNet",), **_DEMO),
 )

@@ -13,7 +13,7 @@ import torch
 
 from ...errors import FewStepError
 from ...files import digest_files, read_metadata
-from . import demo
+from . import cifar10, demo
 from .families import Family, family_named
 
 QUANTISED = ("scaled_fp8", ".comfy_quant", ".weight_scale", ".scale_weight")
@@ -49,6 +49,8 @@ class ModelFiles:
     ) -> "ModelFiles":
         if from_scratch and model in demo.ARCHITECTURES:
             return cls(None, model)
+        if model == cifar10.NAME:
+            return Cifar10Files(cifar10.download(), None)
         path = demo.WEIGHTS if model == "demo" else find_file("model", model, "checkpoints", "diffusion_models")
         return cls(
             path,
@@ -123,6 +125,21 @@ class ModelFiles:
         if not any(name.startswith(prefix) for name in names):
             return None, None, None
         return comfy.sd.load_state_dict_guess_config(names, output_model=False, **wanted)
+
+
+class Cifar10Files(ModelFiles):
+    def peek_family(self, for_training: bool) -> Family:
+        return family_named(cifar10.Cifar10.__name__)
+
+    def load_model(self, dtype: torch.dtype | None = None) -> Any:
+        assert self.model is not None
+        return cifar10.load_cifar10(self.model, dtype or torch.float32)
+
+    def load_clip(self, family: Family) -> Any:
+        return cifar10.Cifar10Clip()
+
+    def load_vae(self) -> Any:
+        return cifar10.Cifar10Vae()
 
 
 def load_control(path: Path, patcher: Any) -> Any:

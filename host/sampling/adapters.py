@@ -9,11 +9,13 @@ import folder_paths
 from ...adapter_file import EMBEDDING_PREFIX, AdapterInfo, read_adapter_info, require_finite
 from ...errors import FewStepError
 from ...files import read_tensors
+from ...samplers.placement import Placement
 from ..models import demo
 from ..models.families import family_of
 from ..models.fingerprint import matches
 from ..models.model_schedule import shifted
 from .lora_keys import lora_patches
+from .reach import limit_reach
 from .shortcut_patch import ShortcutPatch
 
 DEMO_ADAPTERS = ("demo_flash.safetensors", "demo_shortcut.safetensors")
@@ -33,6 +35,10 @@ class Loaded:
     method: Literal["flash", "shortcut"]
     info: AdapterInfo | None
     modules: int
+
+    @property
+    def placement(self) -> Placement:
+        return self.info.placement if self.info else Placement()
 
 
 def adapter_names() -> list[str]:
@@ -85,6 +91,8 @@ def apply_adapter(patcher: Any, path: Path, strength: float, method: Literal["fl
         patched.add_object_patch("model_sampling", shifted(patcher.get_model_object("model_sampling"), info.shift))
     if info is not None and method == "shortcut":
         ShortcutPatch(patched.model, family, info, embedding, strength).attach_to(patched)
+    elif info is not None:
+        limit_reach(patched, info.placement)
     return patched
 
 

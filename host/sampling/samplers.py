@@ -13,7 +13,8 @@ from tqdm import tqdm
 
 from ...errors import FewStepError
 from ...samplers.noise import ImageNoise
-from ...samplers.schedule import FlashSpacing, even_positions, flash_positions
+from ...samplers.placement import Placement
+from ...samplers.schedule import even_positions, flash_positions
 from ...samplers.updates import sample_flash
 from ..models.families import family_of
 from ..models.model_schedule import schedule_of
@@ -95,17 +96,19 @@ def plan_euler(patcher: Any, steps: int) -> tuple[Any, Tensor]:
 def plan_shortcut(patcher: Any, steps: int, denoise: float = 1.0, guidance: float | None = None) -> tuple[Any, Tensor]:
     require_shortcut(patcher)
     adapter = loaded_adapter(patcher)
-    if guidance is not None and adapter and adapter.info:
+    assert adapter is not None
+    if guidance is not None and adapter.info:
         require_trained_guidance(adapter.info, guidance)
-    return ShortcutSampler(guidance), _sigmas(patcher, even_positions(steps, denoise))
+    return ShortcutSampler(guidance), _sigmas(patcher, adapter.placement.positions(steps, denoise))
 
 
 def plan_flash(patcher: Any, steps: int, denoise: float = 1.0, spacing: Spacing = "adapter") -> tuple[Any, Tensor]:
     require_flash(patcher)
     adapter = loaded_adapter(patcher)
-    own: FlashSpacing = adapter.info.schedule if adapter and adapter.info else "trained"
-    schedule = schedule_of(patcher.get_model_object("model_sampling"))
-    positions = flash_positions(schedule, own if spacing == "adapter" else spacing, steps, denoise)
+    if spacing == "adapter":
+        positions = (adapter.placement if adapter else Placement()).positions(steps, denoise)
+    else:
+        positions = flash_positions(schedule_of(patcher.get_model_object("model_sampling")), spacing, steps, denoise)
     return comfy.samplers.KSAMPLER(_sample_flash), _sigmas(patcher, positions)
 
 

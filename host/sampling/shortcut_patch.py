@@ -1,6 +1,7 @@
 """Tells a patched model the size of each jump and the guidance scale, under any Euler sampler."""
 
 import math
+from dataclasses import dataclass
 from typing import Any
 
 import comfy.k_diffusion.sampling
@@ -15,6 +16,7 @@ from ...samplers.schedule import FINEST_STEPS, embedded_jump
 from ..models.families import Family
 from ..models.model_schedule import schedule_of
 from ..models.step_hook import adding_to_timestep, embedding_width, takes_guidance
+from .reach import limit_reach
 
 KEY = "fewstep_shortcut"
 
@@ -27,6 +29,23 @@ def require_trained_guidance(info: AdapterInfo, guidance: float) -> None:
             f"guidance {guidance:g} is outside the trained range: this adapter was trained {trained}. "
             "Stay within that, or train one with a wider guidance range."
         )
+
+
+@dataclass(frozen=True)
+class Jumps:
+    """The steps of one sampling: where each starts, its size, and its embedding."""
+
+    sigmas: Tensor
+    sizes: Tensor
+    offsets: Tensor
+    guidance: float
+
+    def step_at(self, sigma: Tensor) -> Tensor:
+        return (self.sigmas - sigma[:, None].to(self.sigmas.device)).abs().argmin(1)
+
+
+def _jump_at(sigma: Tensor, options: dict[str, Any]) -> Tensor:
+    return options[KEY].sizes[options[KEY].step_at(sigma)].to(sigma) if KEY in options else torch.zeros_like(sigma)
 
 
 class ShortcutPatch:
@@ -48,6 +67,7 @@ class ShortcutPatch:
     def attach_to(self, clone: Any) -> None:
         clone.add_wrapper_with_key(WrappersMP.SAMPLER_SAMPLE, KEY, self.plan_jumps)
         clone.add_wrapper_with_key(WrappersMP.APPLY_MODEL, KEY, self.call_model)
+        limit_reach(clone, self.info.placement, _jump_at)
 
     def plan_jumps(self, executor: Any, guider: Any, sigmas: Tensor, extra_args: dict[str, Any], *rest: Any) -> Tensor:
         """Runs once per sampling, and embeds every step's jump."""
@@ -68,7 +88,9 @@ class ShortcutPatch:
         guidance = self._guidance(getattr(sampler, "guidance", None), guider, uses_cfg)
         with torch.no_grad():
             offsets = self.strength * self.embedding(jumps, torch.full_like(jumps, guidance))
-        extra_args["model_options"]["transformer_options"][KEY] = (sigmas[:-1], offsets.to(sigmas.device), guidance)
+        extra_args["model_options"]["transformer_options"][KEY] = Jumps(
+            sigmas[:-1], jumps.to(sigmas.device), offsets.to(sigmas.device), guidance
+        )
         return executor(guider, sigmas, extra_args, *rest)
 
     def _guidance(self, chosen: float | None, guider: Any, uses_cfg: bool) -> float:
@@ -85,9 +107,9 @@ class ShortcutPatch:
         model, options = executor.class_obj, args[3]
         if KEY not in options:
             return executor(x, sigma, *args, **inputs)
-        sigmas, offsets, guidance = options[KEY]
-        offset = offsets[(sigmas - sigma[:, None].to(sigmas.device)).abs().argmin(1)]
+        jumps: Jumps = options[KEY]
+        offset = jumps.offsets[jumps.step_at(sigma)]
         if takes_guidance(model):
-            inputs["guidance"] = torch.full_like(sigma, guidance)
+            inputs["guidance"] = torch.full_like(sigma, jumps.guidance)
         with adding_to_timestep(model.diffusion_model, self.family, offset):
             return executor(x, sigma, *args, **inputs)

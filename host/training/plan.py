@@ -6,6 +6,8 @@ from typing import Any
 
 from ...errors import FewStepError
 from ...training.config import Config
+from ...training.data.sources import DEFAULT_PROMPTS
+from ..models import demo
 from ..models.families import Family
 from ..models.loading import ModelFiles, find_file
 
@@ -25,7 +27,9 @@ class Plan:
 
 
 def family_defaults(family: Family, config: Config) -> dict[str, Any]:
-    defaults = {"resolution": family.resolution} | family.defaults
+    defaults: dict[str, Any] = {"resolution": family.resolution} | family.defaults
+    if family.takes_prompts:
+        defaults["data"] = str(demo.FOLDER / family.own_prompts if family.own_prompts else DEFAULT_PROMPTS)
     if config.from_scratch:
         defaults |= {"guidance": 1, "fp8_base": False}
     elif config.method == "shortcut":
@@ -41,6 +45,8 @@ def plan_run(config: Config, files: ModelFiles | None = None) -> Plan:
     control = find_file("control", config.control, "controlnet") if config.control else None
     family = files.peek_family(for_training=True)
     config = config.with_defaults(family_defaults(family, config))
+    if not family.takes_prompts and (config.data or config.guidance != (1, 1)):
+        raise FewStepError(f"data, guidance: the {family.name} model takes no prompt, and needs neither. Remove them.")
     if config.frames > 1 and not family.is_video:
         raise FewStepError(f"frames: {family.name} is not a video model. Remove the key.")
     if (config.frames - 1) % (step := family.time_scale):

@@ -94,9 +94,15 @@ class Dataset:
 
     def check(self, confine_to: Path | None = None, quiet: bool = False) -> None:
         """Reads every file, then stops with all the problems at once."""
+        if self.config.data is None:
+            return self._check([Sample("")], "the empty prompt", needs_text=False, quiet=True)
         config, data = self.config, Path(self.config.data).expanduser()
         scanner, needs_text = Scanner(self.findings, confine_to, config.folder), config.task != "upscale"
         samples = scanner.scan_for_text(data) if needs_text else scanner.scan(data)
+        self._check(samples, str(data), needs_text, quiet)
+
+    def _check(self, samples: Iterable[Sample], data: str, needs_text: bool, quiet: bool) -> None:
+        config = self.config
         with self._keeping_work():
             for sample in tqdm(samples, "Checking data", unit=" items", disable=quiet):
                 self._add(sample)

@@ -1,0 +1,54 @@
+"""Where a student's steps lie, and the level at which it is called. An adapter carries the one it was trained with."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from .schedule import FINEST_STEPS, Schedule, even_positions, per_row
+
+# Above this sigma the data is under 1% of the input's variance, so a step that stops there has decided almost nothing.
+HIGHEST_STOP = 10.0
+# An epsilon model's error in the picture is sigma times its error in the noise, so its reach is limited to this sigma.
+EPSILON_REACH = 4.0
+# A jump that stops early leaves noise that hides some error, so its reach grows by this multiple of the sigma there.
+REACH_PER_SIGMA_LEFT = 1.5
+
+
+@dataclass(frozen=True)
+class Placement:
+    """The default is even steps on the model's own schedule, with every call at its true level."""
+
+    top: float = 1.0
+    """The position under which the steps after the first are spread."""
+    reach: float | None = None
+    """The highest sigma at which the student is called for a jump to the end."""
+
+    @classmethod
+    def for_model(cls, schedule: Schedule, predicts_noise: bool) -> "Placement":
+        if schedule.is_flow:
+            return cls()
+        top = min(1.0, float(schedule.position(schedule.to_level(torch.tensor(HIGHEST_STOP)))))
+        return cls(top, EPSILON_REACH if predicts_noise else None)
+
+    def position(self, remaining: Tensor, steps: Tensor, denoise: Tensor) -> Tensor:
+        """Where a sampling of `steps` steps stands with `remaining` to go. At the finest count they are even again."""
+        top = self.top + (1 - self.top) * ((steps - 1) / (FINEST_STEPS - 1)).clamp(max=1)
+        return torch.where(remaining >= steps, denoise, torch.minimum(top, denoise) * remaining / steps)
+
+    def positions(self, steps: int, denoise: float = 1.0) -> Tensor:
+        remaining = (even_positions(steps) * steps).round()
+        return self.position(remaining, remaining[0], remaining.new_tensor(denoise))
+
+    def call_level(self, level: Tensor, jump: Tensor) -> Tensor:
+        """Never above `level`, and equal to it for the plain velocity, whose jump is zero."""
+        if self.reach is None:
+            return level
+        left = level - jump
+        sigma = self.reach + REACH_PER_SIGMA_LEFT * left / (1 - left)
+        return torch.minimum(level, sigma / (1 + sigma))
+
+
+def as_if_at(x: Tensor, level: Tensor, call_level: Tensor) -> Tensor:
+    """`x` scaled so that the network gets the same unit-variance input at `call_level` as it would at `level`."""
+    return x * per_row(torch.hypot(call_level, 1 - call_level) / torch.hypot(level, 1 - level), x)
