@@ -33,6 +33,10 @@ class AdapterInfo(BaseModel, frozen=True):
     default_guidance: float
     negative_prompt: str
     task: str
+    prediction: str | None = None
+    """The teacher's, as `prediction_of` names it."""
+    loras: dict[str, float] = {}
+    """The LoRAs that were part of the teacher, with their strengths."""
 
 
 def write_adapter(path: Path, tensors: dict[str, Tensor], info: AdapterInfo) -> None:

@@ -9,6 +9,7 @@ from ..errors import FewStepError
 from ..host.models import cifar10, demo
 from ..host.models.loading import ModelFiles
 from ..host.sampling.adapters import adapter_names, adapter_path, apply_adapter, loaded_adapter
+from ..host.sampling.teacher_match import missing_loras
 from .common import CATEGORY, show_text
 
 
@@ -88,6 +89,8 @@ class AdapterLoader(io.ComfyNode):
         text = f"{loaded.modules} of {loaded.modules} modules matched"
         if loaded.info and cls.method == "shortcut":
             text += "\nguidance {:g} to {:g}".format(*loaded.info.guidance)
+        if loaded.info and (note := missing_loras(model, loaded.info)):
+            text += f"\n{note}"
         logging.info("FewStep: %s: %s", adapter, text)
         show_text(cls, text)
         return io.NodeOutput(patched)

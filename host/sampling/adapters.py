@@ -17,6 +17,7 @@ from ..models.model_schedule import shifted
 from .lora_keys import lora_patches
 from .reach import limit_reach
 from .shortcut_patch import ShortcutPatch
+from .teacher_match import require_same_prediction
 
 DEMO_ADAPTERS = ("demo_flash.safetensors", "demo_shortcut.safetensors")
 ATTACHMENT = "fewstep"
@@ -105,3 +106,4 @@ def _require_fits(patcher: Any, family: str, name: str, info: AdapterInfo, metho
         raise FewStepError(f"{name} was made for another base: {info.family}, and this model is {family}. {cure}")
     if not matches(patcher, info.fingerprint):
         raise FewStepError(f"{name} was made for another base: a {family} model with different weights. {cure}")
+    require_same_prediction(patcher, name, info.prediction)
