@@ -1,33 +1,45 @@
 """The adapter file: a LoRA under ComfyUI's module names, a step embedding, and what the nodes need to know."""
 
 import json
+import zlib
 from pathlib import Path
-from typing import Literal
+from typing import Annotated, Literal
 
 import torch
-from pydantic import BaseModel, ValidationError
+from pydantic import BaseModel, Field, ValidationError, model_validator
 from torch import Tensor
 
 from .errors import FewStepError
-from .files import read_metadata, write_tensors
+from .files import read_metadata, read_tensors, write_tensors
 from .samplers.embedding import ENCODING
 from .samplers.placement import Placement
 
 FORMAT_VERSION = 2
 METADATA_KEY = "fewstep"
+CHECKSUM_KEY = "fewstep_checksum"
 EMBEDDING_PREFIX = "step_embedding."
+# Trained weights stay under about 10.
+LARGEST_WEIGHT = 1000
+# A family's names in Stability AI's ModelSpec and in kohya's trainer, by which model sites sort files.
+SITE_NAMES = {
+    "SD1.5": ("stable-diffusion-v1", "sd_v1"),
+    "SDXL": ("stable-diffusion-xl-v1-base", "sdxl_base_v1-0"),
+    "SD3": ("stable-diffusion-3", "sd3"),
+    "Flux dev": ("flux-1-dev", "flux1"),
+    "Flux schnell": ("flux-1-schnell", "flux1"),
+}
 
 Method = Literal["shortcut", "flash", "flow"]
 
 
-class AdapterInfo(BaseModel, frozen=True):
-    format_version: int = FORMAT_VERSION
+class AdapterInfo(BaseModel, frozen=True, allow_inf_nan=False):
+    format_version: Annotated[int, Field(ge=1)] = FORMAT_VERSION
     method: Method
     family: str
     fingerprint: dict[str, list[float]]
     """A few values of some base weights. Empty when the adapter replaces them all."""
     placement: Placement = Placement()
-    shift: float | None
+    shift: Annotated[float, Field(gt=0, le=100)] | None
     step_encoding: str = ENCODING
     guidance: tuple[float, float]
     default_guidance: float
@@ -38,11 +50,45 @@ class AdapterInfo(BaseModel, frozen=True):
     loras: dict[str, float] = {}
     """The LoRAs that were part of the teacher, with their strengths."""
 
+    @model_validator(mode="after")
+    def _require_sense(self) -> "AdapterInfo":
+        if not 0 <= self.guidance[0] <= self.default_guidance <= self.guidance[1]:
+            raise ValueError("default_guidance is outside guidance")
+        if not 0 < self.placement.top <= 1 or (self.placement.reach is not None and not self.placement.reach > 0):
+            raise ValueError("placement is out of range")
+        return self
 
-def write_adapter(path: Path, tensors: dict[str, Tensor], info: AdapterInfo) -> None:
-    write_tensors(
-        path, {name: tensor.half() for name, tensor in tensors.items()}, {METADATA_KEY: info.model_dump_json()}
-    )
+
+def _checksum(tensors: dict[str, Tensor]) -> str:
+    value = 0
+    for name, tensor in sorted(tensors.items()):
+        value = zlib.crc32(f"{name}{tuple(tensor.shape)}{tensor.dtype}".encode(), value)
+        value = zlib.crc32(tensor.flatten().view(torch.uint8).numpy().data, value)
+    return f"{value:08x}"
+
+
+def _site_metadata(tensors: dict[str, Tensor], info: AdapterInfo) -> dict[str, str]:
+    architecture, base = SITE_NAMES.get(info.family, (info.family.lower().replace(" ", "-"),) * 2)
+    metadata = {
+        "modelspec.sai_model_spec": "1.0.0",
+        "modelspec.architecture": f"{architecture}/lora",
+        "modelspec.implementation": "FewStep",
+        "modelspec.title": f"FewStep {info.method.title()} adapter for {info.family}",
+        "ss_base_model_version": base,
+    }
+    if info.prediction and (kind := {"eps": "epsilon", "v": "v"}.get(info.prediction.split()[0])):
+        metadata["modelspec.prediction_type"] = kind
+    if ranks := [len(down) for name, down in tensors.items() if name.endswith(("lora_A.weight", "lora_down.weight"))]:
+        metadata |= {"ss_network_module": "networks.lora", "ss_network_dim": str(max(ranks))}
+    return metadata
+
+
+def write_adapter(
+    path: Path, tensors: dict[str, Tensor], info: AdapterInfo, metadata: dict[str, str] | None = None
+) -> None:
+    halves = {name: tensor.detach().cpu().half().contiguous() for name, tensor in tensors.items()}
+    ours = {METADATA_KEY: info.model_dump_json(), CHECKSUM_KEY: _checksum(halves)}
+    write_tensors(path, halves, _site_metadata(halves, info) | (metadata or {}) | ours)
 
 
 def read_adapter_info(path: Path) -> AdapterInfo | None:
@@ -54,14 +100,33 @@ def read_adapter_info(path: Path) -> AdapterInfo | None:
         values = json.loads(text)
         version = int(values["format_version"])
         info = AdapterInfo.model_validate(values) if version <= FORMAT_VERSION else None
-    except (ValidationError, ValueError, KeyError, TypeError) as error:
-        raise FewStepError(f"{path.name} has damaged metadata ({error}). Download or export it again.") from error
+    except (ValueError, KeyError, TypeError, OverflowError, RecursionError) as error:
+        problem = error.errors()[0] if isinstance(error, ValidationError) else None
+        cause = " ".join(map(str, (*problem["loc"][:1], problem["msg"]))) if problem else error
+        raise FewStepError(f"{path.name} has damaged metadata ({cause}). Download or export it again.") from error
     if info is None or info.step_encoding != ENCODING:
         raise FewStepError(f"{path.name} was written by a newer FewStep (format {version}). Update the pack.")
     return info
 
 
-def require_finite(tensors: dict[str, Tensor], name: str) -> None:
+def read_weights(path: Path) -> dict[str, Tensor]:
+    """Any LoRA's tensors, unless they are plainly damaged. Ours also carry a checksum, from format 2 on."""
+    tensors, cure = read_tensors(path), "Download or train it again."
     for key, tensor in tensors.items():
         if not torch.isfinite(tensor.float()).all():
-            raise FewStepError(f"{name} has NaN or infinite values in {key}. Download or train it again.")
+            raise FewStepError(f"{path.name} has NaN or infinite values in {key}. {cure}")
+        if tensor.ndim and (tensor.float().abs() > LARGEST_WEIGHT).any():
+            raise FewStepError(f"{path.name} has huge values in {key}: it is damaged, or its run diverged. {cure}")
+    written = read_metadata(path).get(CHECKSUM_KEY)
+    if written is not None and written != _checksum(tensors):
+        raise FewStepError(f"{path.name} is damaged or was edited: its weights do not match its checksum. {cure}")
+    # A download that stops may leave zeros in the rest of the file, where the embedding lies.
+    is_trained = any(tensor.any() for key, tensor in tensors.items() if key.endswith("lora_B.weight"))
+    ends = [
+        tensor[-1]
+        for key, tensor in tensors.items()
+        if key.startswith(EMBEDDING_PREFIX) and tensor.ndim == 2 and len(tensor)
+    ]
+    if written is None and is_trained and not all(end.any() for end in ends):
+        raise FewStepError(f"{path.name} is damaged: it ends in zeros. {cure}")
+    return tensors

@@ -2,7 +2,7 @@
 
 import hashlib
 import os
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -60,10 +60,15 @@ def read_metadata(path: Path) -> dict[str, str]:
         return file.metadata() or {}
 
 
-def read_tensors(path: Path) -> dict[str, Tensor]:
+def tensor_names(path: Path) -> list[str]:
+    with _opened(path) as file:
+        return file.keys()
+
+
+def read_tensors(path: Path, names: Iterable[str] | None = None) -> dict[str, Tensor]:
     with _opened(path) as file:
         # Copied out of the memory map, which on Windows would keep the file from being replaced.
-        return {name: file.get_tensor(name).clone() for name in file.keys()}  # noqa: SIM118
+        return {name: file.get_tensor(name).clone() for name in (file.keys() if names is None else names)}
 
 
 def digest_files(*paths: Path) -> str:

@@ -49,6 +49,10 @@ class AdapterLoader(io.ComfyNode):
     summary: str
 
     @classmethod
+    def own_inputs(cls) -> list[io.Input]:
+        return []
+
+    @classmethod
     def define_schema(cls) -> io.Schema:
         return io.Schema(
             node_id=cls.__name__,
@@ -68,31 +72,44 @@ class AdapterLoader(io.ComfyNode):
                 io.Float.Input(
                     "strength", default=1.0, min=0.0, max=2.0, step=0.01, tooltip="1 is as trained, and 0 is the base."
                 ),
+                *cls.own_inputs(),
+                io.Boolean.Input(
+                    "check_base",
+                    default=True,
+                    optional=True,
+                    tooltip="Stops on a model whose weights are far from the adapter's base. Turn off to try anyway.",
+                ),
             ],
-            outputs=[io.Model.Output(tooltip="The model with the adapter, for a FewStep sampler.")],
-            hidden=[io.Hidden.unique_id],
+            outputs=[io.Model.Output(tooltip="The model with the adapter, for any sampler node.")],
         )
 
     @classmethod
     def fingerprint_inputs(cls, adapter: str | None = None, **_: Any) -> int | None:
         """A file that is replaced under the same name is loaded again. A linked name is not known yet."""
+        # The only method that runs when ComfyUI reuses the node's result.
+        show_text(adapter)
         try:
             return adapter_path(adapter).stat().st_mtime_ns if adapter else None
         except FewStepError:
             return None
 
     @classmethod
-    def execute(cls, model: Any, adapter: str, strength: float) -> io.NodeOutput:
-        patched = apply_adapter(model, adapter_path(adapter), strength, cls.method)
+    def execute(
+        cls, model: Any, adapter: str, strength: float, guidance: float = 0.0, check_base: bool = True
+    ) -> io.NodeOutput:
+        show_text(adapter, "")
+        patched = apply_adapter(model, adapter_path(adapter), strength, cls.method, guidance or None, check_base)
         loaded = loaded_adapter(patched)
         assert loaded is not None
-        text = f"{loaded.modules} of {loaded.modules} modules matched"
+        text = f"All {loaded.modules} modules matched"
+        if loaded.was_merged:
+            text = "Already merged into this checkpoint, so its weights are not added again"
         if loaded.info and cls.method == "shortcut":
             text += "\nguidance {:g} to {:g}".format(*loaded.info.guidance)
         if loaded.info and (note := missing_loras(model, loaded.info)):
             text += f"\n{note}"
         logging.info("FewStep: %s: %s", adapter, text)
-        show_text(cls, text)
+        show_text(adapter, text)
         return io.NodeOutput(patched)
 
 
@@ -106,3 +123,8 @@ class FewStepShortcutPatch(AdapterLoader):
     method = "shortcut"
     title = "FewStep Shortcut Patch"
     summary = "Adds a Shortcut adapter's LoRA, and its step-size and guidance inputs, to a model."
+
+    @classmethod
+    def own_inputs(cls) -> list[io.Input]:
+        tooltip = "The teacher's CFG, for samplers and detailers that have no such input. 0 is as trained."
+        return [io.Float.Input("guidance", default=0.0, min=0.0, max=30.0, step=0.1, optional=True, tooltip=tooltip)]

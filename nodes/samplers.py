@@ -7,7 +7,16 @@ from comfy_api.latest import io
 from torch import Tensor
 
 from ..errors import FewStepError
-from ..host.sampling.samplers import Latent, Spacing, plan_flash, plan_for_adapter, plan_shortcut, run_sampler
+from ..host.sampling.any_sampler import NEGATIVE_CURE
+from ..host.sampling.samplers import (
+    Latent,
+    Spacing,
+    plan_flash,
+    plan_for_adapter,
+    plan_shortcut,
+    run_sampler,
+    takes_jumps,
+)
 from ..samplers.schedule import FINEST_STEPS
 from .common import CATEGORY
 
@@ -36,6 +45,11 @@ def _schedule_input() -> io.Input:
     )
 
 
+def _negative_input(also: str = "") -> io.Input:
+    tooltip = f"For a model patch that reads it, such as Normalized Attention Guidance{also}."
+    return io.Conditioning.Input("negative", optional=True, tooltip=tooltip)
+
+
 def _schema(node_id: str, title: str, description: str, loader: str, *more: io.Input) -> io.Schema:
     return io.Schema(
         node_id=node_id,
@@ -56,9 +70,22 @@ def _schema(node_id: str, title: str, description: str, loader: str, *more: io.I
     )
 
 
-def _run(model: Any, plan: tuple[Any, Tensor], positive: Any, latent: Latent, seed: int, **cfg: Any) -> io.NodeOutput:
+def _require_negative_to_act(model: Any, negative: Any, cfg: float) -> None:
+    patch_reads_it = model.model_options.get("disable_cfg1_optimization", False)
+    if negative is None and cfg != 1:
+        raise FewStepError("cfg above 1 needs a negative prompt. Connect one, or set cfg to 1.")
+    if negative is None and patch_reads_it:
+        raise FewStepError("A patch on this model reads the negative prompt. Connect one; its text may be empty.")
+    if negative is not None and cfg == 1 and not patch_reads_it:
+        raise FewStepError(f"A negative prompt does nothing at cfg 1. Disconnect it. {NEGATIVE_CURE}")
+
+
+def _run(
+    model: Any, plan: tuple[Any, Tensor], positive: Any, latent: Latent, seed: int, negative: Any, cfg: float = 1.0
+) -> io.NodeOutput:
+    _require_negative_to_act(model, negative, cfg)
     callback = latent_preview.prepare_callback(model, max(0, len(plan[1]) - 1))
-    return io.NodeOutput(run_sampler(model, plan, positive, latent, seed, callback=callback, **cfg))
+    return io.NodeOutput(run_sampler(model, plan, positive, latent, seed, negative, cfg, callback))
 
 
 class FewStepFlashSampler(io.ComfyNode):
@@ -70,14 +97,15 @@ class FewStepFlashSampler(io.ComfyNode):
             "Samples a Flash adapter: one model call per step, and no CFG.",
             "FewStep Flash Loader",
             _schedule_input(),
+            _negative_input(),
         )
 
     @classmethod
     def execute(
         cls, model: Any, positive: Any, latent_image: Latent, seed: int, steps: int, denoise: float,
-        schedule: Spacing = "adapter",
+        schedule: Spacing = "adapter", negative: Any = None,
     ) -> io.NodeOutput:  # fmt: skip
-        return _run(model, plan_flash(model, steps, denoise, schedule), positive, latent_image, seed)
+        return _run(model, plan_flash(model, steps, denoise, schedule), positive, latent_image, seed, negative)
 
 
 class FewStepShortcutSampler(io.ComfyNode):
@@ -88,9 +116,7 @@ class FewStepShortcutSampler(io.ComfyNode):
             "FewStep Shortcut Sampler",
             "Samples a Shortcut adapter at the guidance that it was trained for.",
             "FewStep Shortcut Patch",
-            io.Conditioning.Input(
-                "negative", optional=True, tooltip=f"Only at {FINEST_STEPS} steps, with cfg above 1."
-            ),
+            _negative_input(f", or for cfg at {FINEST_STEPS} steps"),
             io.Float.Input(
                 "cfg",
                 default=1.0,
@@ -108,13 +134,12 @@ class FewStepShortcutSampler(io.ComfyNode):
         negative: Any = None, cfg: float = 1.0,
     ) -> io.NodeOutput:  # fmt: skip
         plan = plan_shortcut(model, steps, denoise)
-        if negative is None and cfg != 1:
-            raise FewStepError("cfg above 1 needs a negative prompt. Connect one, or set cfg to 1.")
-        if negative is not None and cfg == 1:
+        if cfg != 1 and takes_jumps(model, plan[1]):
             raise FewStepError(
-                f"A negative prompt does nothing at cfg 1. Disconnect it, or raise cfg and use {FINEST_STEPS} steps."
+                f"cfg works only at the finest step size ({FINEST_STEPS} steps). In fewer, set cfg to 1 and "
+                f"disconnect any negative prompt, and set guidance on FewStep Shortcut Patch. {NEGATIVE_CURE}"
             )
-        return _run(model, plan, positive, latent_image, seed, negative=negative, cfg=cfg)
+        return _run(model, plan, positive, latent_image, seed, negative, cfg)
 
 
 class FewStepGuidedShortcutSampler(io.ComfyNode):
@@ -127,19 +152,22 @@ class FewStepGuidedShortcutSampler(io.ComfyNode):
             "FewStep Shortcut Patch",
             io.Float.Input(
                 "guidance",
-                default=3.5,
-                min=1.0,
+                default=0.0,
+                min=0.0,
                 max=30.0,
                 step=0.1,
-                tooltip="The teacher's CFG, within the range that the patch node shows. Overrides FluxGuidance.",
+                tooltip="The teacher's CFG, within the range that the patch node shows. 0 is as trained.",
             ),
+            _negative_input(),
         )
 
     @classmethod
     def execute(
-        cls, model: Any, positive: Any, latent_image: Latent, seed: int, steps: int, denoise: float, guidance: float
-    ) -> io.NodeOutput:
-        return _run(model, plan_shortcut(model, steps, denoise, guidance), positive, latent_image, seed)
+        cls, model: Any, positive: Any, latent_image: Latent, seed: int, steps: int, denoise: float, guidance: float,
+        negative: Any = None,
+    ) -> io.NodeOutput:  # fmt: skip
+        plan = plan_shortcut(model, steps, denoise, guidance or None)
+        return _run(model, plan, positive, latent_image, seed, negative)
 
 
 class FewStepCustomSampler(io.ComfyNode):

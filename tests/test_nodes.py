@@ -177,7 +177,7 @@ BAD_GRAPHS = {
     "Set cfg to 1": ksampler(model=SHORTCUT, cfg=8.0),
     "does nothing at cfg 1": sampler(negative=text("bag")),
     "needs a negative prompt": sampler(cfg=2.0, steps=128),
-    "Choose the euler sampler": ksampler(model=SHORTCUT, sampler_name="dpmpp_2m"),
+    "with this sampler. Set cfg to 1, the sampler to euler": ksampler(model=SHORTCUT, sampler_name="dpmpp_2m"),
     "do not stack": sampler(model=patch_with("demo_shortcut.safetensors", model=FLASH)),
     "another base: demo, and this model is SD3": sampler(
         model=patch_with("demo_shortcut.safetensors", model=Node("TinyLoader", name="sd3", control="control_net"))

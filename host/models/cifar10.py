@@ -12,10 +12,10 @@ import comfy.supported_models_base
 import torch
 from comfy.ldm.modules.diffusionmodules.model import Model
 from torch import Tensor, nn
-from torch.nn import functional
 
 from ...errors import FewStepError
 from ...files import read_tensors
+from .demo import StandInClip, StandInVae, require_size
 
 NAME = "cifar10"
 REPOSITORY = "google/ddpm-cifar10-32"
@@ -68,11 +68,7 @@ class Cifar10UNet(Model):
                 module.comfy_cast_weights = dtype.itemsize == 1
 
     def forward(self, x: Tensor, timesteps: Tensor, **_: Any) -> Tensor:
-        height, width = (SCALE * side for side in x.shape[-2:])
-        if (width, height) != (PIXELS, PIXELS):
-            raise FewStepError(
-                f"The {NAME} model draws at {PIXELS}x{PIXELS} only, not {width}x{height}. Set that size."
-            )
+        require_size(NAME, PIXELS, x)
         return super().forward(x, timesteps)
 
 
@@ -90,31 +86,21 @@ class Cifar10(comfy.supported_models_base.BASE):
     sampling_settings = {"beta_schedule": "sqrt_linear", "linear_start": 1e-4, "linear_end": 0.02}
 
 
-class Cifar10Clip:
+class Cifar10Clip(StandInClip):
     """The model is unconditional, so the empty prompt is its only one."""
 
-    def tokenize(self, text: str) -> None:
+    def tokenize(self, text: str, **_: Any) -> None:
         if text.strip():
             raise FewStepError(f"The {NAME} model takes no prompt, but was given {text[:80]!r}. Leave it empty.")
 
-    def encode_from_tokens_scheduled(self, tokens: None) -> list[list[Any]]:
+    def encode_from_tokens_scheduled(self, tokens: None, **_: Any) -> list[list[Any]]:
         return [[torch.zeros(1, 1, 1), {}]]
 
 
-class Cifar10Vae:
+class Cifar10Vae(StandInVae):
     """The latent is the 32x32 picture itself, which is shown at eight times its size."""
 
-    downscale_ratio = SCALE
-
-    def encode(self, pixels: Tensor) -> Tensor:
-        return functional.avg_pool2d(pixels[..., :3].float().movedim(-1, 1), SCALE) * 2 - 1
-
-    def decode(self, latent: Tensor) -> Tensor:
-        small = (latent.float() / 2 + 0.5).clamp(0, 1).to(comfy.model_management.intermediate_device())
-        return functional.interpolate(small, scale_factor=float(SCALE)).movedim(1, -1)
-
-    def spacial_compression_encode(self) -> int:
-        return SCALE
+    side, zoom = LATENT_SIDE, SCALE
 
 
 def download() -> Path:

@@ -4,6 +4,7 @@ from pathlib import Path
 from typing import Any
 
 import comfy.latent_formats
+import comfy.model_base
 import comfy.model_management
 import comfy.model_patcher
 import comfy.supported_models
@@ -21,6 +22,8 @@ ARCHITECTURE_KEY = "fewstep_demo"
 CLASSES = ("t-shirt", "trouser", "pullover", "dress", "coat", "sandal", "shirt", "sneaker", "bag", "ankle boot")
 TEXT_WIDTH = 16
 PIXELS = 112
+# A tiny model learns a smooth function of time sooner from slower sinusoids than SD3's.
+TIME_MULTIPLIER = 100
 
 
 class DemoLatent(comfy.latent_formats.LatentFormat):
@@ -28,10 +31,15 @@ class DemoLatent(comfy.latent_formats.LatentFormat):
         self.latent_rgb_factors = [[0.25] * 3] * 4
 
 
+class DemoFlow(comfy.model_base.SD3):
+    def process_timestep(self, timestep: Tensor, **_: Any) -> Tensor:
+        """ModelSamplingSD3 and its like bring their own multiplier along with the shift."""
+        return timestep * (TIME_MULTIPLIER / getattr(self.model_sampling, "multiplier", 1))
+
+
 class DemoDiT(comfy.supported_models.SD3):
     latent_format = DemoLatent
-    # A tiny model learns a smooth function of time sooner from slower sinusoids than SD3's.
-    sampling_settings = {"shift": 1.0, "multiplier": 100}
+    sampling_settings = {"shift": 1.0, "multiplier": TIME_MULTIPLIER}
     unet_config = {
         "in_channels": 4, "patch_size": 2, "depth": 2, "num_blocks": 3, "input_size": None, "pos_embed_max_size": 7,
         "adm_in_channels": TEXT_WIDTH,
@@ -39,6 +47,9 @@ class DemoDiT(comfy.supported_models.SD3):
             "target": "torch.nn.Linear", "params": {"in_features": TEXT_WIDTH, "out_features": 128},
         },
     }  # fmt: skip
+
+    def get_model(self, state_dict: Any, prefix: str = "", device: Any = None) -> Any:
+        return DemoFlow(self, device=device)
 
 
 class DemoUNet(comfy.supported_models.SD15):
@@ -58,41 +69,86 @@ class DemoUNet(comfy.supported_models.SD15):
 ARCHITECTURES: dict[str, Any] = {"demo": DemoDiT, "demo-unet": DemoUNet}
 
 
-class DemoClip:
+class StandInClip:
+    """What the stock nodes ask of a text encoder, for one that has no weights and no layers."""
+
+    def __init__(self) -> None:
+        self.cond_stage_model = torch.nn.Module()
+        cpu = torch.device("cpu")
+        self.patcher = comfy.model_patcher.ModelPatcher(self.cond_stage_model, cpu, cpu)
+
+    def clone(self, **_: Any) -> "StandInClip":
+        return type(self)()
+
+    def add_patches(self, *_: Any) -> list[str]:
+        return []
+
+    def clip_layer(self, _layer: int) -> None:
+        """With no layers to skip, every choice gives the same conditioning."""
+
+
+class DemoClip(StandInClip):
     """Encodes a class name as a one-hot vector."""
 
-    def tokenize(self, text: str) -> int:
+    def tokenize(self, text: str, **_: Any) -> int:
         name = " ".join(text.lower().split())
         if name and name not in CLASSES:
             raise FewStepError(f"The demo model does not know {text[:80]!r}. Its prompts are: {', '.join(CLASSES)}.")
         return CLASSES.index(name) if name else len(CLASSES)
 
-    def encode_from_tokens_scheduled(self, tokens: int) -> list[list[Any]]:
+    def encode_from_tokens_scheduled(self, tokens: int, **_: Any) -> list[list[Any]]:
         vector = functional.one_hot(torch.tensor([tokens]), TEXT_WIDTH) * TEXT_WIDTH**0.5
         return [[vector[:, None], {"pooled_output": vector}]]
 
 
-class DemoVae:
-    """Pictures are a 28x28 grey image at four times the size. The latent is that image folded 2x2."""
+class StandInVae:
+    """For a model of small pictures at one size. Any picture is stretched to it, so that a mask still lines up."""
 
     downscale_ratio = 8
+    side: int
+    """Of the model's own pictures."""
+    zoom: int
+    """How many times larger they are shown."""
 
-    def encode(self, pixels: Tensor) -> Tensor:
-        grey = pixels[..., :3].float().mean(-1)[:, None]
-        return functional.pixel_unshuffle(functional.avg_pool2d(grey, 4) * 2 - 1, 2)
+    def to_latent(self, small: Tensor) -> Tensor:
+        return small
 
-    def decode(self, latent: Tensor) -> Tensor:
-        grey = (functional.pixel_shuffle(latent.float().cpu(), 2) / 2 + 0.5).clamp(0, 1)
-        return functional.interpolate(grey, scale_factor=4.0).movedim(1, -1).repeat(1, 1, 1, 3)
+    def from_latent(self, latent: Tensor) -> Tensor:
+        return latent
+
+    def encode(self, pixels: Tensor, **_tiles: Any) -> Tensor:
+        small = functional.adaptive_avg_pool2d(pixels[..., :3].float().movedim(-1, 1), self.side)
+        return self.to_latent(small * 2 - 1)
+
+    def decode(self, latent: Tensor, **_tiles: Any) -> Tensor:
+        small = self.from_latent(latent.float().to(comfy.model_management.intermediate_device()))
+        return functional.interpolate((small / 2 + 0.5).clamp(0, 1), scale_factor=float(self.zoom)).movedim(1, -1)
 
     def spacial_compression_encode(self) -> int:
         return self.downscale_ratio
 
+    def temporal_compression_decode(self) -> None:
+        return None
 
-def _require_demo_size(_: torch.nn.Module, inputs: tuple[Tensor, ...]) -> None:
-    height, width = (8 * side for side in inputs[0].shape[-2:])
-    if (width, height) != (PIXELS, PIXELS):
-        raise FewStepError(f"The demo model draws at {PIXELS}x{PIXELS} only, not {width}x{height}. Set that size.")
+    encode_tiled, decode_tiled, spacial_compression_decode = encode, decode, spacial_compression_encode
+
+
+class DemoVae(StandInVae):
+    """The latent is a grey image folded 2x2."""
+
+    side, zoom = 28, 4
+
+    def to_latent(self, small: Tensor) -> Tensor:
+        return functional.pixel_unshuffle(small.mean(1, keepdim=True), 2)
+
+    def from_latent(self, latent: Tensor) -> Tensor:
+        return functional.pixel_shuffle(latent, 2).repeat(1, 3, 1, 1)
+
+
+def require_size(name: str, pixels: int, latent: Tensor) -> None:
+    height, width = (StandInVae.downscale_ratio * side for side in latent.shape[-2:])
+    if (width, height) != (pixels, pixels):
+        raise FewStepError(f"The {name} model draws at {pixels}x{pixels} only, not {width}x{height}. Set that size.")
 
 
 def build_demo(architecture: str, dtype: torch.dtype = torch.float32) -> Any:
@@ -101,7 +157,7 @@ def build_demo(architecture: str, dtype: torch.dtype = torch.float32) -> Any:
     config = config_class(config_class.unet_config)
     config.set_inference_dtype(dtype, None)
     model = config.get_model({})
-    model.diffusion_model.register_forward_pre_hook(_require_demo_size)
+    model.diffusion_model.register_forward_pre_hook(lambda _, inputs: require_size("demo", PIXELS, inputs[0]))
     devices = comfy.model_management.get_torch_device(), comfy.model_management.unet_offload_device()
     return comfy.model_patcher.ModelPatcher(model, *devices)
 

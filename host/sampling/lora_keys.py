@@ -8,17 +8,19 @@ from pathlib import Path
 from typing import Any
 
 import comfy.lora
-from torch import Tensor, tensor
+from torch import Size, Tensor, tensor
 
 from ...errors import FewStepError
 from ...files import read_metadata
 
 KEY = re.compile(
     r"(?P<module>.+?)(?:"
-    r"(?:[._]lora(?:_linear_layer)?[._](?P<half>down|up|A|B)(?:\.[^.]+)?\.weight)|\.(?P<other>alpha|set_weight))"
+    r"(?:[._]lora(?:_linear_layer)?[._](?P<half>down|up|A|B)(?:\.[^.]+)?\.weight)|\.(?P<other>alpha|set_weight|diff|diff_b))"
 )
 PREFIX = re.compile(r"^(?:(?:base_model|model|diffusion_model|unet|transformer)\.)*(?:lora_unet_|lora_transformer_)?")
-PARTS = {"down": "down", "A": "down", "up": "up", "B": "up", "alpha": "alpha", "set_weight": "set_weight"}
+HALVES = {"down": "down", "A": "down", "up": "up", "B": "up"}
+# How much a layer's change may amplify its input. Trained adapters stay under about 3.
+LARGEST_GAIN = 30
 
 
 def plain_name(module: str) -> str:
@@ -27,16 +29,28 @@ def plain_name(module: str) -> str:
     return name + "_0" if name.endswith("_to_out") else name
 
 
-def lora_patches(patcher: Any, tensors: dict[str, Tensor], path: Path) -> dict[Any, Any]:
-    """ComfyUI's patches for all of `tensors`. The stock loader would skip what it cannot place, and sample on."""
+def weight_shapes(patcher: Any) -> dict[str, Size]:
+    """A quantised layer's state holds its packed shape, and its parameter the true one."""
+    weights = patcher.model.state_dict() | dict(patcher.model.named_parameters())
+    return {name: weight.shape for name, weight in weights.items()}
+
+
+def by_module(tensors: dict[str, Tensor]) -> dict[str, dict[str, Tensor]]:
+    """Each module's parts: down, up, alpha and so on. A key that is none of these is a module with no parts."""
     modules: dict[str, dict[str, Tensor]] = defaultdict(dict)
     for key, value in tensors.items():
         if found := KEY.fullmatch(key):
-            modules[found["module"]][PARTS[found["half"] or found["other"]]] = value
+            modules[found["module"]][found["other"] or HALVES[found["half"]]] = value
         else:
             modules[key] = {}
+    return modules
+
+
+def lora_patches(patcher: Any, tensors: dict[str, Tensor], path: Path) -> dict[Any, Any]:
+    """ComfyUI's patches for all of `tensors`. The stock loader would skip what it cannot place, and sample on."""
+    modules = by_module(tensors)
     targets = {plain_name(name): target for name, target in comfy.lora.model_lora_keys_unet(patcher.model, {}).items()}
-    shapes = {name: weight.shape for name, weight in patcher.model.state_dict().items()}
+    shapes = weight_shapes(patcher)
     problems = {module: _misfit(parts, targets.get(plain_name(module)), shapes) for module, parts in modules.items()}
     failures = [f"{module} ({problem})" for module, problem in problems.items() if problem]
     if failures or not modules:
@@ -45,12 +59,15 @@ def lora_patches(patcher: Any, tensors: dict[str, Tensor], path: Path) -> dict[A
             f"Load the adapter that was made for it. Not matched: {'; '.join(failures[:3]) or 'the file is empty'}."
         )
 
-    alpha_of = _alpha_source(path, [module for module, parts in modules.items() if parts.keys() == {"down", "up"}])
+    lacking = [module for module, parts in modules.items() if "down" in parts and "alpha" not in parts]
+    alpha_of = _alpha_source(path, lacking)
     spelled = {"down": "lora_down.weight", "up": "lora_up.weight"}
     renamed: dict[str, Tensor] = {}
     for module, parts in modules.items():
-        if parts.keys() == {"down", "up"}:
-            parts["alpha"] = tensor(alpha_of(module, len(parts["down"])))
+        if "down" in parts:
+            if "alpha" not in parts:
+                parts["alpha"] = tensor(alpha_of(module, len(parts["down"])))
+            require_sound_pair(parts, module, path)
         renamed |= {f"{module}.{spelled.get(part, part)}": value for part, value in parts.items()}
     return comfy.lora.load_lora(renamed, {module: targets[plain_name(module)] for module in modules})
 
@@ -64,13 +81,35 @@ def _misfit(parts: dict[str, Tensor], target: Any, shapes: dict[str, Any]) -> st
     shape = list(shapes[key])
     if window:
         shape[window[0]] = window[2]
-    if "set_weight" in parts:
-        return None if list(parts["set_weight"].shape) == shape else f"the model's is {shape}"
+    bias = shapes.get(key.removesuffix("weight") + "bias")
+    if "diff_b" in parts and (window or parts["diff_b"].shape != bias):
+        return "no such bias"
+    if any(list(parts[whole].shape) != shape for whole in parts.keys() & {"set_weight", "diff"}):
+        return f"the model's is {shape}"
+    if not parts.keys() & {"down", "up", "alpha"}:
+        return None
     if not {"down", "up"} <= parts.keys():
         return "half of the pair is missing"
     down, up = parts["down"], parts["up"]
-    fits = len(up) == shape[0] and up[0].numel() == len(down) and down[0].numel() == tensor(shape[1:]).prod()
+    fits = all(half.ndim > 1 and half.numel() for half in (down, up)) and (
+        len(up) == shape[0] and up[0].numel() == len(down) and down[0].numel() == tensor(shape[1:]).prod()
+    )
     return None if fits else f"{list(up.shape)} x {list(down.shape)} does not make {shape}"
+
+
+def require_sound_pair(parts: dict[str, Tensor], module: str, path: Path) -> None:
+    down, up, alpha = parts["down"].flatten(1).float(), parts["up"].flatten(1).float(), parts["alpha"].float()
+    if alpha.numel() != 1 or not alpha > 0:
+        problem = "an alpha that is not one positive number"
+    elif not down.any():
+        # Training starts this half at random, so zeros are a download that stopped.
+        problem = "only zeros"
+    # The squared norm of up @ down, without forming that product.
+    elif ((up.T @ up) * (down @ down.T)).sum() * (alpha / len(down)) ** 2 > LARGEST_GAIN**2 * len(up):
+        problem = "huge values"
+    else:
+        return
+    raise FewStepError(f"{path.name} is damaged: {module} has {problem}. Download or train it again.")
 
 
 def _alpha_source(path: Path, lacking: list[str]) -> Callable[[str, int], float]:
@@ -85,7 +124,7 @@ def _alpha_source(path: Path, lacking: list[str]) -> Callable[[str, int], float]
         configs = [{PREFIX.sub("", key): value for key, value in json.loads(text).items()} for text in texts]
         [config, *_] = [config for config in configs if "lora_alpha" in config]
         usual_rank, usual_alpha = int(config["r"]), float(config["lora_alpha"])
-    except (ValueError, KeyError, TypeError, AttributeError):
+    except (ValueError, KeyError, TypeError, AttributeError, OverflowError, RecursionError):
         raise FewStepError(
             f"{path.name} is a PEFT file, and its scale is in the adapter_config.json that was released with it. "
             f"Put that file in the same folder, under its own name or as {side_files[0].name}."

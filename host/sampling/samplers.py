@@ -14,36 +14,57 @@ from tqdm import tqdm
 from ...errors import FewStepError
 from ...samplers.noise import ImageNoise
 from ...samplers.placement import Placement
-from ...samplers.schedule import even_positions, flash_positions
+from ...samplers.schedule import embedded_jump, even_positions, flash_positions
 from ...samplers.updates import sample_flash
 from ..models.families import family_of
 from ..models.model_schedule import schedule_of
-from .adapters import loaded_adapter
+from .adapters import LOADERS, loaded_adapter, lora_files
+from .already_loaded import loaded_as_plain_lora
+from .any_sampler import OwnSampler
 from .shortcut_patch import require_trained_guidance
 
 Latent = dict[str, Any]
 Spacing = Literal["adapter", "diffusers", "authors_sd3"]
 
 
+def _refuse_plain_lora(patcher: Any, flash_passes: bool) -> None:
+    """Stops on one of our adapters that came through Load LoRA, which drops all but its weights."""
+    if found := loaded_as_plain_lora(patcher, lora_files()):
+        path, info = found
+        is_plain = info.method == "flash" and info.placement == Placement()
+        if info.method != "flow" and not (flash_passes and is_plain):
+            kind, loader = LOADERS[info.method]
+            raise FewStepError(
+                f"{path.name} is {kind}, and Load LoRA takes only its weights. Replace that node with {loader}, "
+                f"and sample with FewStep {info.method.title()} Sampler."
+            )
+
+
 def require_shortcut(patcher: Any) -> None:
     adapter = loaded_adapter(patcher)
     if adapter is None:
+        _refuse_plain_lora(patcher, flash_passes=False)
         raise FewStepError("This model has no Shortcut adapter. Pass it through FewStep Shortcut Patch first.")
     if adapter.method != "shortcut":
         raise FewStepError(f"{adapter.name} is a Flash adapter. Sample it with FewStep Flash Sampler.")
 
 
 def require_flash(patcher: Any) -> None:
-    """Any LoRA passes, because our Flash adapters also load in the stock loader."""
+    """An unknown LoRA passes, because other trainers' Flash adapters also load in the stock loader."""
     family_of(patcher)
     adapter = loaded_adapter(patcher)
     if adapter is None and not patcher.patches:
-        raise FewStepError("This model has no Flash adapter. Pass it through FewStep Flash Loader first.")
-    if adapter is not None and adapter.method != "flash":
+        raise FewStepError(
+            "This model has no Flash adapter. Pass it through FewStep Flash Loader first. If the adapter is merged "
+            "into the checkpoint, set the loader's strength to 0."
+        )
+    if adapter is None:
+        _refuse_plain_lora(patcher, flash_passes=True)
+    elif adapter.method != "flash":
         raise FewStepError(f"{adapter.name} is a Shortcut adapter. Sample it with FewStep Shortcut Sampler.")
 
 
-class ShortcutSampler(comfy.samplers.KSAMPLER):
+class ShortcutSampler(OwnSampler):
     """A jump is an Euler step. The patch on the model reads its size from the sigmas, and the guidance from here."""
 
     def __init__(self, guidance: float | None) -> None:
@@ -89,6 +110,13 @@ def _sigmas(patcher: Any, positions: Tensor) -> Tensor:
     return schedule.to_sigma(schedule.level(positions)).float() if positions[0] > 0 else torch.empty(0)
 
 
+def takes_jumps(patcher: Any, sigmas: Tensor) -> bool:
+    """Whether any step is wider than the finest, at which a Shortcut model is its teacher."""
+    schedule = schedule_of(patcher.get_model_object("model_sampling"))
+    levels = schedule.to_level(sigmas.double())
+    return bool(embedded_jump(schedule, levels[:-1], levels[1:]).any())
+
+
 def plan_euler(patcher: Any, steps: int) -> tuple[Any, Tensor]:
     return comfy.samplers.sampler_object("euler"), _sigmas(patcher, even_positions(steps))
 
@@ -109,7 +137,7 @@ def plan_flash(patcher: Any, steps: int, denoise: float = 1.0, spacing: Spacing 
         positions = (adapter.placement if adapter else Placement()).positions(steps, denoise)
     else:
         positions = flash_positions(schedule_of(patcher.get_model_object("model_sampling")), spacing, steps, denoise)
-    return comfy.samplers.KSAMPLER(_sample_flash), _sigmas(patcher, positions)
+    return OwnSampler(_sample_flash), _sigmas(patcher, positions)
 
 
 def plan_for_adapter(
@@ -117,7 +145,10 @@ def plan_for_adapter(
 ) -> tuple[Any, Tensor]:
     adapter = loaded_adapter(patcher)
     if adapter is None:
-        raise FewStepError("This model has no adapter. Pass it through FewStep Shortcut Patch or Flash Loader first.")
+        raise FewStepError(
+            "This model has no adapter. Pass it through FewStep Shortcut Patch or Flash Loader, in place of any "
+            "Load LoRA that holds the adapter."
+        )
     if adapter.method == "shortcut":
         if spacing != "adapter":
             raise FewStepError(f"The {spacing} schedule is for Flash adapters. Set schedule to adapter.")
