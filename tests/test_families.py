@@ -64,7 +64,7 @@ def test_gradients_match_finite_differences(name, checkpointing, make_training):
         # The student's output then passes through the teacher, as in the adversarial term.
         velocity = net.velocity("student", x, level, batch.conditions, guidance, jump)
         features = net.features(x - 0.3 * velocity, level, batch.conditions)
-        return (velocity * probe).double().mean() + features.double().tanh().mean()
+        return (velocity * probe).double().mean() + sum(part.double().tanh().mean() for part in features)
 
     loss().backward()
     weights = list(net.trainable("student").values())

@@ -10,6 +10,7 @@ import torch
 from fewstep.evaluation.metrics import frechet_distance, recall
 from fewstep.samplers.embedding import StepEmbedding
 from fewstep.samplers.noise import ImageNoise, Stream, Streams
+from fewstep.samplers.placement import Placement
 from fewstep.samplers.schedule import (
     Schedule,
     add_noise,
@@ -42,7 +43,7 @@ CONDITIONAL = SimpleNamespace(mean=1.0, deviation=0.3, negative=UNCONDITIONAL)
 class Gaussians:
     """The exact velocity of Gaussian data, which counts its calls. The student is that plus a learnt constant."""
 
-    schedule, takes_guidance = LINEAR, False
+    schedule, placement, takes_guidance = LINEAR, Placement(), False
 
     def __init__(self, device="cpu"):
         self.device, self.rows, self.calls = torch.device(device), Counter(), Counter()
@@ -60,7 +61,7 @@ class Gaussians:
 
     def features(self, x, level, conditions):
         self.calls["features"] += 1
-        return x[:, :, None]
+        return [x[:, :, None]]
 
     def trainable(self, role):
         return {"offset": self.offsets[role]}

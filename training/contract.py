@@ -7,6 +7,7 @@ from typing import Any, Literal, Protocol, TypeVar
 import torch
 from torch import Tensor, nn
 
+from ..samplers.placement import Placement
 from ..samplers.schedule import Schedule
 
 Role = Literal["teacher", "student", "critic"]
@@ -27,6 +28,7 @@ class Denoiser(Protocol):
     """One set of base weights in three roles. Levels, jumps and guidance are CPU tensors, one value per row."""
 
     schedule: Schedule
+    placement: Placement
     device: torch.device
     takes_guidance: bool
 
@@ -41,8 +43,8 @@ class Denoiser(Protocol):
     ) -> Tensor:
         """The mean of (noise - data) over the jump, in one model call."""
 
-    def features(self, x: Tensor, level: Tensor, conditions: Sequence[Any]) -> Tensor:
-        """The frozen teacher's hidden state as (rows, channels, frames, height, width)."""
+    def features(self, x: Tensor, level: Tensor, conditions: Sequence[Any]) -> list[Tensor]:
+        """The frozen teacher's hidden states from shallow to deep, each (rows, channels, frames, height, width)."""
 
     def trainable(self, role: Role) -> dict[str, nn.Parameter]: ...
 

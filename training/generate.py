@@ -31,11 +31,12 @@ def generate(
         if who in ("teacher", "flow"):
             velocity = guided_velocity(net, x, rows, conditions, scales, "teacher" if who == "teacher" else "student")
         else:
-            jump = embedded_jump(net.schedule, level, next_level).expand(len(x))
+            jump = rows if who == "flash" else embedded_jump(net.schedule, level, next_level).expand(len(x))
             velocity = net.velocity("student", x, rows, conditions, scales, jump)
         return velocity_to_data(x, velocity, level)
 
-    levels = net.schedule.level(even_positions(steps)).float()
+    positions = even_positions(steps) if who == "teacher" else net.placement.positions(steps)
+    levels = net.schedule.level(positions).float()
     x = pure_noise(noise, levels[:1])
     return (
         sample_flash(predict, x, levels, ImageNoise(noise, seed))

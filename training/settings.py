@@ -37,6 +37,10 @@ class ObjectiveSettings(BaseModel):
     def trains_critic(self) -> bool:
         return False
 
+    @property
+    def fits_placement(self) -> bool:
+        return False
+
     def work_in(self, phase: int) -> Hashable:
         """Equal for phases whose updates take equally long."""
         return None

@@ -40,6 +40,7 @@ class Training:
             method=config.method,
             family=self.base.family.name,
             fingerprint=self.base.fingerprint,
+            placement=self.net.placement,
             shift=config.shift,
             guidance=config.guidance,
             default_guidance=self.plan.usual_guidance,

@@ -1,34 +1,31 @@
 """Presents any of ComfyUI's models to the trainer as one velocity function."""
 
-import math
 from collections import defaultdict
 from collections.abc import Callable, Sequence
-from contextlib import nullcontext, suppress
+from contextlib import nullcontext
+from functools import partial
 from typing import Any
 
 import comfy.model_management
 import torch
 from comfy.ldm.modules.attention import attention_basic
-from einops import rearrange
 from torch import Tensor, nn
 
 from ...adapter_file import EMBEDDING_PREFIX
 from ...samplers.embedding import StepEmbedding
+from ...samplers.placement import Placement, as_if_at
 from ...samplers.schedule import data_to_velocity, per_row
 from ...training.config import Config
 from ...training.contract import Role, pick
 from ..models.families import Family
-from ..models.model_schedule import schedule_of
+from ..models.model_schedule import placement_for, schedule_of
 from ..models.step_hook import adding_to_timestep, embedding_width, takes_guidance
 from .backprop import checkpoint_blocks, protect_from_in_place_adds
 from .conditioning import Row
+from .features import hidden_states
 from .roles import LoraRoles, WholeModel
 
 SMALL_LATENT = 32 * 32
-
-
-class _TapReachedError(Exception):
-    """Ends a forward pass at the discriminator's layer."""
 
 
 class ComfyDenoiser:
@@ -41,6 +38,7 @@ class ComfyDenoiser:
         comfy.model_management.in_training = True
         self.model, self.family, self.device, self.dtype, self.control = model, family, device, dtype, control
         self.schedule = schedule_of(model.model_sampling)
+        self.placement = placement_for(model.model_sampling) if config.objective.fits_placement else Placement()
         self.takes_guidance = takes_guidance(model)
         network = model.to(device).diffusion_model.eval()
         # Without this internal attribute, ComfyUI computes in the storage dtype, or for fp8 in one of its own choice.
@@ -79,43 +77,40 @@ class ComfyDenoiser:
         guidance: Tensor | None = None,
         jump: Tensor | None = None,
     ) -> Tensor:
+        jump = torch.zeros_like(level) if jump is None else jump
+        call_level = self.placement.call_level(level, jump) if role == "student" else level
         offset = None
         if role in self.embeddings:
-            jumps = torch.zeros_like(level) if jump is None else jump
             scales = torch.ones_like(level) if guidance is None else guidance
-            offset = self.embeddings[role](self._on_device(jumps), self._on_device(scales))
+            offset = self.embeddings[role](self._on_device(jump), self._on_device(scales))
 
-        def run(rows: Tensor | slice, group: Sequence[Row]) -> Tensor:
-            network = self.model.diffusion_model
+        def run(rows: Tensor | slice, group: Sequence[Row]) -> list[Tensor]:
+            network, scales = self.model.diffusion_model, None if guidance is None else guidance[rows]
             with nullcontext() if offset is None else adding_to_timestep(network, self.family, offset[rows]):
-                data = self._predict(role, x[rows], level[rows], group, None if guidance is None else guidance[rows])
+                data = self._predict(role, x[rows], level[rows], group, scales, call_level[rows])
             if kept := [row.kept for row in group if row.kept]:
                 mask, source = (self._on_device(torch.cat(parts)) for parts in zip(*kept, strict=True))
                 data = data * mask + source * (1 - mask)
-            return data
+            return [data]
 
-        return data_to_velocity(x, _by_signature(run, conditions), level)
+        return data_to_velocity(x, _by_signature(run, conditions)[0], level)
 
-    def features(self, x: Tensor, level: Tensor, conditions: Sequence[Row]) -> Tensor:
-        tap, found = self.family.tap, []
-        module = self.model.diffusion_model.get_submodule(tap.path)
-        if tap.depth is not None:
-            module = module[round(tap.depth * (len(module) - 1))]
+    def features(self, x: Tensor, level: Tensor, conditions: Sequence[Row]) -> list[Tensor]:
+        def run(rows: Tensor | slice, group: Sequence[Row]) -> list[Tensor]:
+            forward = partial(self._predict, "teacher", x[rows], level[rows], group)
+            return hidden_states(self.model.diffusion_model, self.family, x, forward)
 
-        def stop_here(_module: nn.Module, _inputs: Any, output: Any) -> None:
-            found.append(output if tap.output is None else output[tap.output])
-            raise _TapReachedError
+        return _by_signature(run, conditions)
 
-        def run(rows: Tensor | slice, group: Sequence[Row]) -> Tensor:
-            with suppress(_TapReachedError):
-                self._predict("teacher", x[rows], level[rows], group, None)
-            return self._as_grid(found.pop(), x).float()
-
-        # A UNet calls its middle block's layers one by one, never the block itself.
-        with (module[-1] if isinstance(module, nn.Sequential) else module).register_forward_hook(stop_here):
-            return _by_signature(run, conditions)
-
-    def _predict(self, role: Role, x: Tensor, level: Tensor, group: Sequence[Row], guidance: Tensor | None) -> Tensor:
+    def _predict(
+        self,
+        role: Role,
+        x: Tensor,
+        level: Tensor,
+        group: Sequence[Row],
+        guidance: Tensor | None = None,
+        call_level: Tensor | None = None,
+    ) -> Tensor:
         self.roles.switch_to(role)
         inputs = {
             name: self._on_device(torch.cat([row.inputs[name] for row in group]))
@@ -125,12 +120,17 @@ class ComfyDenoiser:
         }
         if self.takes_guidance and guidance is not None:
             inputs["guidance"] = self._on_device(guidance)
-        sigma = self._on_device(self.schedule.to_sigma(level))
-        x = x * per_row(self.schedule.input_scale(level), x)
         with torch.autocast(self.device.type, self.dtype) if self.dtype == torch.bfloat16 else nullcontext():
             if self.control is not None:
-                inputs["control"] = self._control_signal(x, sigma, inputs, group)
-            return self.model.apply_model(x, sigma, transformer_options=self._options(x), **inputs)
+                # As in sampling, a ControlNet sees the true level.
+                inputs["control"] = self._control_signal(*self._in_comfyui_terms(x, level), inputs, group)
+            if call_level is not None and not torch.equal(call_level, level):
+                x, level = as_if_at(x, level, call_level), call_level
+            options = self._options(x)
+            return self.model.apply_model(*self._in_comfyui_terms(x, level), transformer_options=options, **inputs)
+
+    def _in_comfyui_terms(self, x: Tensor, level: Tensor) -> tuple[Tensor, Tensor]:
+        return x * per_row(self.schedule.input_scale(level), x), self._on_device(self.schedule.to_sigma(level))
 
     def _options(self, x: Tensor) -> dict[str, Any]:
         # On a CPU the fused attention's bf16 backward pass is slow, and a small latent needs no memory saving.
@@ -145,17 +145,6 @@ class ComfyDenoiser:
         self.control.cond_hint = self.control.control_input = None
         return self.control.get_control(x, sigma, inputs, 1, {})
 
-    def _as_grid(self, hidden: Tensor, x: Tensor) -> Tensor:
-        if hidden.ndim == 4:
-            return rearrange(hidden, "b c h w -> b c 1 h w")
-        frames = x.shape[2] if x.ndim == 5 else 1
-        height, width = (math.ceil(side / self.family.patch_size) for side in x.shape[-2:])
-        count, attribute = frames * height * width, self.family.token_multiple
-        multiple = getattr(self.model.diffusion_model, attribute, None) if attribute else None
-        # Image tokens come after any text tokens, and before any padding.
-        first = hidden.shape[1] - (-count % (multiple or 1)) - count
-        return rearrange(hidden[:, first : first + count], "b (t h w) c -> b c t h w", h=height, w=width)
-
     def _embedding_weights(self, role: Role) -> dict[str, nn.Parameter]:
         weights = self.embeddings[role].named_parameters() if role in self.embeddings else ()
         return {EMBEDDING_PREFIX + name: weight for name, weight in weights}
@@ -164,7 +153,9 @@ class ComfyDenoiser:
         return values.to(self.device, non_blocking=True)
 
 
-def _by_signature(run: Callable[[Tensor | slice, Sequence[Row]], Tensor], conditions: Sequence[Row]) -> Tensor:
+def _by_signature(
+    run: Callable[[Tensor | slice, Sequence[Row]], list[Tensor]], conditions: Sequence[Row]
+) -> list[Tensor]:
     """Prompts of different lengths run apart, as in ComfyUI's sampler: padding them would change the result."""
     groups = defaultdict(list)
     for index, row in enumerate(conditions):
@@ -172,4 +163,5 @@ def _by_signature(run: Callable[[Tensor | slice, Sequence[Row]], Tensor], condit
     if len(groups) == 1:
         return run(slice(None), conditions)
     members = [torch.tensor(indices) for indices in groups.values()]
-    return torch.cat([run(rows, pick(conditions, rows)) for rows in members])[torch.cat(members).argsort()]
+    results, order = [run(rows, pick(conditions, rows)) for rows in members], torch.cat(members).argsort()
+    return [torch.cat(parts)[order] for parts in zip(*results, strict=True)]

@@ -62,7 +62,7 @@ class Discriminator(nn.Module):
 def build_discriminator(net: Denoiser, batch: Batch) -> Discriminator:
     """One pass of the teacher finds the width of its features."""
     blank = torch.zeros(1, *batch.shape[1:], device=net.device)
-    features = net.features(blank, torch.tensor([0.5]), batch.conditions[:1])
+    features = net.features(blank, torch.tensor([0.5]), batch.conditions[:1])[-1]
     return Discriminator(features.shape[1]).to(net.device)
 
 
@@ -122,7 +122,7 @@ class Realism:
     def _features(self, latents: Tensor, conditions: Sequence[Condition], stream: Stream) -> Tensor:
         positions = torch.tensor(self.settings.discriminator_positions)
         level = self.net.schedule.level(positions[stream.choice(torch.ones(len(positions)), len(latents))])
-        return self.net.features(add_noise(latents, stream.normal_like(latents), level), level, conditions)
+        return self.net.features(add_noise(latents, stream.normal_like(latents), level), level, conditions)[-1]
 
     def _adversarial(
         self, sample: Tensor, conditions: Sequence[Condition], micro_step: int, stream: Stream
