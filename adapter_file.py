@@ -109,6 +109,13 @@ def read_adapter_info(path: Path) -> AdapterInfo | None:
     return info
 
 
+def _ends_in_zeros(key: str, tensor: Tensor) -> bool:
+    """As a stopped download leaves the step embedding. An output layer that never trained is rightly all zeros."""
+    if not key.startswith(EMBEDDING_PREFIX) or tensor.ndim != 2 or tensor[-1:].any():
+        return False
+    return bool(tensor.any()) or not key.endswith(".out.weight")
+
+
 def read_weights(path: Path) -> dict[str, Tensor]:
     """Any LoRA's tensors, unless they are plainly damaged. Ours also carry a checksum, from format 2 on."""
     tensors, cure = read_tensors(path), "Download or train it again."
@@ -120,13 +127,6 @@ def read_weights(path: Path) -> dict[str, Tensor]:
     written = read_metadata(path).get(CHECKSUM_KEY)
     if written is not None and written != _checksum(tensors):
         raise FewStepError(f"{path.name} is damaged or was edited: its weights do not match its checksum. {cure}")
-    # A download that stops may leave zeros in the rest of the file, where the embedding lies.
-    is_trained = any(tensor.any() for key, tensor in tensors.items() if key.endswith("lora_B.weight"))
-    ends = [
-        tensor[-1]
-        for key, tensor in tensors.items()
-        if key.startswith(EMBEDDING_PREFIX) and tensor.ndim == 2 and len(tensor)
-    ]
-    if written is None and is_trained and not all(end.any() for end in ends):
+    if written is None and any(_ends_in_zeros(key, tensor) for key, tensor in tensors.items()):
         raise FewStepError(f"{path.name} is damaged: it ends in zeros. {cure}")
     return tensors

@@ -15,6 +15,7 @@ from .errors import FewStepError
 ADAPTER_NAME = "adapter.safetensors"
 MODEL_NAME = "model.safetensors"
 PICTURE_NAME = "comparison.png"
+CARD_NAME = "README.md"
 REPORT_NAME = "report.html"
 
 

@@ -69,6 +69,14 @@ def test_a_download_that_stopped(old, new, refused):
             refused(whole[:kept].ljust(len(whole), b"\0"))
 
 
+def test_an_embedding_that_never_trained_is_not_damage(tmp_path):
+    """A run at guidance 1 leaves that output layer at zero."""
+    old, name = ROOT / "tests/fixtures/shortcut_format_1.safetensors", "step_embedding.guidance.out.weight"
+    tensors = read_tensors(old)
+    save_file(tensors | {name: 0 * tensors[name]}, tmp_path / "a.safetensors", read_metadata(old))
+    assert apply_adapter(BASE, tmp_path / "a.safetensors", 1, "shortcut").patches
+
+
 def test_tensors_that_make_no_sense(old, refused):
     chance, tensors = random.Random(2), read_tensors(old)
     modules = [name.removesuffix("alpha") for name in tensors if name.endswith(".alpha")]

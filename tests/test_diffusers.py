@@ -1,5 +1,6 @@
 """The released Flash adapters are diffusers and PEFT files, so diffusers judges how we read and sample them."""
 
+import argparse
 import json
 
 import comfy.sd
@@ -9,11 +10,18 @@ import peft
 import pytest
 import tiny
 import torch
+from fewstep.adapter_file import AdapterInfo, read_adapter_info, write_adapter
+from fewstep.cli.export import add_export_command
 from fewstep.errors import FewStepError
+from fewstep.host.models.families import family_of
+from fewstep.host.models.model_schedule import placement_for
 from fewstep.host.sampling import samplers
 from fewstep.host.sampling.adapters import apply_adapter, loaded_adapter
+from fewstep.host.sampling.elsewhere import plain_lora_steps
+from fewstep.host.sampling.export import export_adapter
 from fewstep.samplers.noise import Stream
 from fewstep.training.generate import generate
+from harness import COMFYUI
 from safetensors.torch import load_file, save_file
 from support import close, jumble, prompt, stock_noise, through_nodes
 
@@ -53,6 +61,13 @@ def twins(name):
             pooled_projection_dim=tiny.TEXT, pos_embed_max_size=16,
         )  # fmt: skip
         names = comfy.utils.mmdit_to_diffusers(ours.model.model_config.unet_config)
+    elif name == "flux":
+        ours = tiny.build(name, mlp_ratio=4.0)
+        theirs = diffusers.FluxTransformer2DModel(
+            num_layers=2, num_single_layers=2, attention_head_dim=16, num_attention_heads=2, guidance_embeds=True,
+            joint_attention_dim=tiny.TEXT, pooled_projection_dim=tiny.TEXT, axes_dims_rope=(4, 6, 6),
+        )  # fmt: skip
+        names = comfy.utils.flux_to_diffusers(config)
     else:
         theirs = diffusers.PixArtTransformer2DModel(
             num_attention_heads=2, attention_head_dim=24, num_layers=2, cross_attention_dim=48, sample_size=64,
@@ -92,6 +107,12 @@ def their_output(theirs, name, x, timestep):
     pooled, t, side = extras["pooled_output"], torch.tensor([float(timestep)]), 8.0 * x.shape[-1]
     if name == "sd3":
         return theirs(x, text, pooled, t).sample
+    if name == "flux":
+        pack, cells = diffusers.FluxPipeline, x.shape[-1]
+        places = pack._prepare_latent_image_ids(1, cells // 2, cells // 2, "cpu", x.dtype)
+        tokens, guidance = pack._pack_latents(x, *x.shape), torch.tensor([3.5])
+        tokens = theirs(tokens, text, pooled, t / 1000, places, torch.zeros(text.shape[1], 3), guidance).sample
+        return pack._unpack_latents(tokens, side, side, 8)
     if name == "pixart_alpha":
         sizes = {"resolution": torch.tensor([[side, side]]), "aspect_ratio": torch.ones(1, 1)}
         return theirs(x, text, t, sizes).sample[:, :4]
@@ -237,10 +258,13 @@ def test_our_flash_adapter_is_the_same_in_the_stock_loader_and_the_trainer(name,
     jumble(training)
     path, batch = training.export(tmp_path), training.collate([2])
     stock = comfy.sd.load_lora_for_models(tiny.build(name), None, load_file(path), 1, 0)[0]
-    result = samplers.run_sampler(
-        stock, samplers.plan_flash(stock, 4), prompt(), {"samples": torch.zeros(batch.shape)}, 0
+    loaded = apply_adapter(tiny.build(name), path, 1, "flash")
+    result = through_nodes(loaded, batch.shape)
+    plan = samplers.plan_flash(loaded, 4, denoise=0.5)
+    latent = {"samples": stock_noise(batch.shape, 1)}
+    assert torch.equal(
+        *(samplers.run_sampler(model, plan, prompt(), latent, 0)["samples"] for model in (stock, loaded))
     )
-    assert torch.equal(result["samples"], through_nodes(apply_adapter(tiny.build(name), path, 1, "flash"), batch.shape))
     inside = generate(
         training.net,
         "flash",
@@ -249,4 +273,128 @@ def test_our_flash_adapter_is_the_same_in_the_stock_loader_and_the_trainer(name,
         4,
         training.plan.usual_guidance,
     )
-    assert close(result["samples"], training.base.model.process_latent_out(inside), 1e-3)
+    assert close(result, training.base.model.process_latent_out(inside), 1e-3)
+
+
+PIPELINES = {
+    "sd15": diffusers.StableDiffusionPipeline,
+    "sdxl": diffusers.StableDiffusionXLPipeline,
+    "sd3": diffusers.StableDiffusion3Pipeline,
+    "flux": diffusers.FluxPipeline,
+}
+
+
+def flash_adapter(model, path, layers="", placed=False):
+    """As the trainer writes one, on the layers whose names hold `layers`."""
+    tensors = {}
+    for name, layer in model.model.named_modules():
+        if isinstance(layer, torch.nn.Linear | torch.nn.Conv2d) and layers in name:
+            out, *rest = layer.weight.shape
+            down, up = (
+                Stream(name, *shape).normal(shape, "cpu") for shape in ((2, *rest), (out, 2, *[1] * len(rest[1:])))
+            )
+            tensors[f"{name}.lora_A.weight"], tensors[f"{name}.lora_B.weight"] = (
+                down * down[0].numel() ** -0.5,
+                0.05 * up,
+            )
+            tensors[f"{name}.alpha"] = torch.tensor(4.0)
+    info = AdapterInfo(
+        method="flash", family=family_of(model).name, fingerprint={}, shift=None, guidance=(2, 5), default_guidance=3.5,
+        negative_prompt="my secret", task="text",
+        **{"placement": placement_for(model.model.model_sampling)} if placed else {},
+    )  # fmt: skip
+    write_adapter(path, tensors, info)
+    return path
+
+
+def load_in_pipeline(name, network, path):
+    parts = dict.fromkeys(PIPELINES[name]._get_signature_keys(PIPELINES[name])[0])
+    pipeline = PIPELINES[name](**parts | {"unet" if "unet" in parts else "transformer": network})
+    pipeline.load_lora_weights(path.parent, weight_name=path.name)
+
+
+@pytest.mark.parametrize("layers", ["", "attn"], ids=["all", "attention"])
+@pytest.mark.parametrize("name", PIPELINES)
+def test_an_export_gives_our_output_in_diffusers_and_in_the_stock_loader(name, layers, tmp_path):
+    ours, theirs = twins(name)
+    path = flash_adapter(ours, tmp_path / "adapter.safetensors", layers)
+    x, timestep = stock_noise((1, ours.model.latent_format.latent_channels, 8, 8)), 999 + (name in ("sd3", "flux"))
+    expected = our_output(apply_adapter(ours, path, 1, "flash"), x)
+    assert not close(their_output(theirs, name, x, timestep), expected, 0.005)
+    files = {style: tmp_path / f"{style}.safetensors" for style in ("diffusers", "kohya")}
+    for style, file in files.items():
+        export_adapter(path, style, file)
+        assert close(our_output(apply_adapter(ours, file, 1, "flash"), x), expected, 2e-4)
+    assert all(key.startswith("lora_unet_") for key in load_file(files["kohya"]))
+    stock = comfy.sd.load_lora_for_models(ours, None, load_file(files["kohya"]), 1, 0)[0]
+    with pytest.raises(FewStepError, match="already in this model"):
+        apply_adapter(stock, files["diffusers"], 1, "flash")
+    result = samplers.run_sampler(stock, samplers.plan_flash(stock, 1), prompt(), {"samples": 0 * x}, 0)["samples"]
+    assert close(result, through_nodes(apply_adapter(ours, path, 1, "flash"), x.shape, 1), 1e-5)
+    load_in_pipeline(name, theirs, files["diffusers"])
+    assert close(their_output(theirs, name, x, timestep), expected, 2e-4)
+
+
+@pytest.mark.parametrize("steps", [1, 2, 4])
+def test_the_settings_for_other_programs_give_our_picture(steps, tmp_path, monkeypatch):
+    ours, theirs = twins("sd15")
+    path = flash_adapter(ours, tmp_path / "adapter.safetensors", placed=True)
+    settings, generator = plain_lora_steps(read_adapter_info(path), steps), torch.Generator()
+    export_adapter(path, "diffusers", tmp_path / "out.safetensors")
+    load_in_pipeline("sd15", theirs, tmp_path / "out.safetensors")
+    monkeypatch.setattr(samplers, "ImageNoise", lambda *_: lambda like: torch.randn(like.shape, generator=generator))
+    x = stock_noise((1, 4, 8, 8))
+    generator.manual_seed(5)
+    expected = through_nodes(apply_adapter(ours, path, 1, "flash"), x.shape, steps)
+
+    scheduler = diffusers.LCMScheduler()
+    scheduler.set_timesteps(timesteps=settings.timesteps)
+    generator.manual_seed(5)
+    for timestep in scheduler.timesteps:
+        x = scheduler.step(their_output(theirs, "sd15", x, timestep), timestep, x, generator).prev_sample
+    assert close(x, ours.model.process_latent_in(expected), 0.02)
+
+    # ComfyUI starts from noise of size sigma, where the student expects the root of 1 + sigma squared.
+    stock = comfy.sd.load_lora_for_models(ours, None, load_file(path), 1, 0)[0]
+    sampler, usual = samplers.plan_flash(stock, steps)
+    errors = []
+    for sigmas in (torch.tensor(settings.sigmas), usual):
+        generator.manual_seed(5)
+        result = samplers.run_sampler(stock, (sampler, sigmas), prompt(), {"samples": 0 * x}, 0)["samples"]
+        errors.append((result - expected).norm() / expected.norm())
+    assert errors[0] < 0.1 < errors[1]
+    assert samplers.plan_flash(stock, 1, settings.denoise)[1][0] == pytest.approx(settings.sigmas[0], rel=0.05)
+
+
+def test_the_export_command_loses_nothing_and_says_what_the_file_reveals(tmp_path, caplog):
+    path, output = (
+        flash_adapter(tiny.build("sdxl"), tmp_path / "adapter.safetensors", placed=True),
+        tmp_path / "o.safetensors",
+    )
+    parser = argparse.ArgumentParser()
+    add_export_command(parser.add_subparsers())
+
+    def run(adapter, file, *more):
+        arguments = parser.parse_args(
+            map(str, ["export", adapter, "--format", "kohya", "--output", file, "--comfyui", COMFYUI, *more])
+        )
+        arguments.run(arguments)
+
+    run(path, output)
+    assert "my secret" in caplog.text
+    metadata = comfy.utils.load_torch_file(str(output), return_metadata=True)[1]
+    assert metadata["modelspec.architecture"] == "stable-diffusion-xl-v1-base/lora"
+    assert (metadata["ss_base_model_version"], metadata["ss_network_dim"]) == ("sdxl_base_v1-0", "2")
+    assert str(plain_lora_steps(read_adapter_info(path), 4).timesteps) in metadata["modelspec.usage_hint"]
+    run(path, tmp_path / "private.safetensors", "--private")
+    assert b"my secret" not in (tmp_path / "private.safetensors").read_bytes()
+    cases = {
+        "already exists": (path, path),
+        "must end in .safetensors": (path, tmp_path),
+        "already an export": (output, tmp_path / "again.safetensors"),
+        "Only a Flash adapter": ("demo_shortcut.safetensors", tmp_path / "again.safetensors"),
+        "There is no": (tmp_path / "absent.safetensors", tmp_path / "again.safetensors"),
+    }
+    for message, arguments in cases.items():
+        with pytest.raises(FewStepError, match=message):
+            run(*arguments)
