@@ -2,6 +2,7 @@
 
 import asyncio
 import dataclasses
+import json
 import shutil
 
 import comfy.k_diffusion.sampling
@@ -258,3 +259,24 @@ def test_a_negative_prompt_acts_through_nag(method, model_nodes, make_training, 
     model = patched_by(apply_adapter(tiny.build("sd15"), path, 1, method), *model_nodes["NAGuidance"])
     fog, rain = (ours(model, method, 2, inputs, negative=prompt(text)) for text in ("fog", "rain"))
     assert not close(fog, rain, 1e-3)
+
+
+def test_an_adapter_loads_on_an_nvfp4_base(make_training, tmp_path, monkeypatch):
+    quant_ops = pytest.importorskip("comfy.quant_ops")
+    if "nvfp4" not in quant_ops.QUANT_ALGOS:
+        pytest.skip("This ComfyUI has no NVFP4")
+    monkeypatch.setitem(tiny.MODELS, "sd3", ("SD3", tiny.SD3 | {"num_blocks": 1}))
+    path, inputs = tiny_adapter(make_training, tmp_path, "sd3", "flash")
+    base, weights, layers = tiny.build("sd3"), {}, {}
+    for name, weight in base.model.diffusion_model.state_dict().items():
+        if weight.ndim == 2 and "mlp.fc" in name:
+            weights |= quant_ops.QuantizedTensor.from_float(weight, "TensorCoreNVFP4Layout").state_dict(name)
+            layers[name.removesuffix(".weight")] = {"format": "nvfp4"}
+        else:
+            weights[name] = weight
+    save_file(weights, tmp_path / "packed.safetensors", {"_quantization_metadata": json.dumps({"layers": layers})})
+    packed = comfy.sd.load_diffusion_model(str(tmp_path / "packed.safetensors"))
+    assert any(weight.dtype == torch.uint8 for weight in packed.model.state_dict().values())
+    result = ours(apply_adapter(packed, path, 1, "flash"), "flash", 1, inputs)
+    assert close(result, ours(load_lora(packed, path), "flash", 1, inputs), 1e-5)
+    assert not close(result, ksampler(packed, "euler", steps=1, inputs=inputs), 0.01)

@@ -1,5 +1,6 @@
 """Every workflow opens in the real front end, and the graph that it makes there runs to an image."""
 
+import copy
 import json
 import os
 import shutil
@@ -10,6 +11,9 @@ import pytest
 import tiny
 from comfy_server import executable_graph
 from data_folders import write_pair
+from fewstep.errors import FewStepError
+from fewstep.host.models import cifar10
+from fewstep.host.sampling.adapters import SHIPPED_ADAPTERS
 from harness import ROOT
 from PIL import Image
 from playwright.sync_api import sync_playwright
@@ -32,11 +36,17 @@ LOADERS = {
     "CheckpointLoaderSimple": 0,
     "UNETLoader": 0,
     "CLIPLoader": 1,
+    "DualCLIPLoader": 1,
     "VAELoader": 2,
     "ControlNetLoader": 3,
     "PhotoMakerLoader": 4,
 }
-OWN_ADAPTERS = {"flux_shortcut.safetensors", "auraflow_shortcut.safetensors", "x4_flash.safetensors"}
+OWN_ADAPTERS = {
+    "flux_shortcut.safetensors",
+    "auraflow_shortcut.safetensors",
+    "sdxl_shortcut.safetensors",
+    "x4_flash.safetensors",
+}
 
 
 @pytest.fixture(scope="module")
@@ -54,7 +64,7 @@ def page(server):
     ]
     with sync_playwright() as playwright:
         browser = playwright.chromium.launch(executable_path=chromium, args=flags)
-        opened = browser.new_page(viewport={"width": 1700, "height": 900})
+        opened = browser.new_page(viewport={"width": 1600, "height": 950})
         opened.route(lambda url: not url.startswith(server.url), lambda route: route.abort())
         opened.goto(server.url)
         opened.wait_for_function(
@@ -101,15 +111,60 @@ def shrink_training(graph, checkpoint):
             inputs |= {"model": checkpoint, "steps": 1, "batch_size": 1, "config": json.dumps(sizes)}
 
 
+def skip_if_it_cannot_run(name, server):
+    types = {node["type"] for node in WORKFLOWS[name]["nodes"]}
+    if "NAGuidance" in types and not server.request("/object_info/NAGuidance"):
+        pytest.skip("This ComfyUI has no NAGuidance")
+
+
+def shrink_cifar10(graph):
+    if not all((ROOT / "demo" / name).is_file() for name in SHIPPED_ADAPTERS):
+        pytest.skip("The cifar10 adapters are not in demo/")
+    try:
+        cifar10.download()
+    except FewStepError as error:
+        pytest.skip(str(error))
+    for node in graph.values():
+        node["inputs"] |= {key: 1 for key in ("batch_size",) if key in node["inputs"]}
+        if node["class_type"] == "KSampler":
+            node["inputs"]["steps"] = 4
+
+
+def draws_text(page):
+    """At its saved zoom, and then fitted to the window, which is how newer front ends open a template."""
+    return page.evaluate("""() => {
+        const canvas = app.canvas;
+        const boxes = app.graph.nodes.map(node => (node.updateArea(canvas.ctx), node.boundingRect));
+        const drawn = () => (canvas.ds.computeVisibleArea(), !canvas.low_quality);
+        const saved = drawn();
+        const [left, top] = [0, 1].map(axis => Math.min(...boxes.map(box => box[axis])));
+        const [right, bottom] = [0, 1].map(axis => Math.max(...boxes.map(box => box[axis] + box[axis + 2])));
+        canvas.ds.fitToBounds([left - 10, top - 10, right - left + 20, bottom - top + 20]);
+        return {saved, fitted: drawn(), scale: canvas.ds.scale};
+    }""")
+
+
+def test_the_check_for_text_fails_on_a_workflow_that_is_too_wide(page):
+    wide = copy.deepcopy(WORKFLOWS["demo_flash"])
+    wide["nodes"][0]["pos"][0] = 2600
+    graph_from_front_end(page, wide)
+    assert not draws_text(page)["fitted"]
+
+
 @each_workflow
 def test_it_opens_as_saved_and_runs_to_an_image(name, page, server, make_training, tmp_path, request):
+    skip_if_it_cannot_run(name, server)
     graph = graph_from_front_end(page, WORKFLOWS[name])
+    view = draws_text(page)
+    assert view["saved"] and view["fitted"], view
     saved = executable_graph(WORKFLOWS[name])
     # A workflow that was saved before a node gained an optional input gets its default.
     assert graph == {key: node | {"inputs": graph[key]["inputs"] | node["inputs"]} for key, node in saved.items()}
     if name.startswith("train"):
         (server.folder("input") / "prompts.txt").write_text("a fox")
         shrink_training(graph, request.getfixturevalue("sd15_checkpoint").name)
+    elif name == "demo_cifar10":
+        shrink_cifar10(graph)
     elif not name.startswith("demo"):
         [model] = [TINY_MODELS[word] for word in name.split("_") if word in TINY_MODELS]
         write_pair(tmp_path / "pairs", [])
@@ -134,12 +189,13 @@ def test_the_template_browser_lists_them_and_the_help_pages_are_served(server):
 
 
 @each_workflow
-def test_it_is_tidy_has_a_note_and_links_its_models(name):
+def test_it_is_tidy_has_a_note_and_a_card_and_links_its_models(name):
+    assert np.asarray(Image.open(ROOT / f"workflows/{name}.jpg")).std() > 10
     nodes = WORKFLOWS[name]["nodes"]
     assert sum(node["type"] == "MarkdownNote" for node in nodes) == 1
     for first, second in combinations(nodes, 2):
         assert any(
-            a["pos"][axis] + a["size"][axis] < b["pos"][axis]
+            a["pos"][axis] + ((190, 0) if a["flags"].get("collapsed") else a["size"])[axis] < b["pos"][axis]
             for a, b in ((first, second), (second, first))
             for axis in (0, 1)
         )
@@ -151,4 +207,6 @@ def test_it_is_tidy_has_a_note_and_links_its_models(name):
             for model in node["properties"].get("models", [])
             if model["url"].startswith("https://huggingface.co/")
         }
-        assert {file for file in files if not file.startswith("demo_")} - OWN_ADAPTERS == linked
+        assert {
+            file for file in files if not file.startswith("demo_") and file not in SHIPPED_ADAPTERS
+        } - OWN_ADAPTERS == linked
