@@ -1,1 +1,1 @@
-"""The command line: train, sample and eval."""
+"""The command line: train, sample, eval and export."""

@@ -14,10 +14,11 @@ from torch import Tensor
 from ..errors import FewStepError
 from ..evaluation.metrics import Dino, frechet_distance, judged_size, recall
 from ..evaluation.pictures import comparison_picture, steps_label
+from ..files import replacing
 from ..host.models import demo
 from ..host.sampling.pipeline import Pipeline
 from ..training.data.images import open_picture
-from ..training.data.sources import Findings, Scanner
+from ..training.data.sources import DEFAULT_PROMPTS, Findings, Scanner
 from .sample import TEACHER_STEPS, open_pipeline
 
 log = logging.getLogger("fewstep")
@@ -33,16 +34,17 @@ def reference_pictures(path: Path) -> Iterator[Tensor]:
                 yield torch.from_numpy(np.array(open_picture(blob)))[None]
             except (OSError, ValueError) as error:
                 findings.problems.append(f"{blob.name}: {error}")
-    if findings.problems:
-        raise FewStepError("Fix or remove these, then run again:\n  " + "\n  ".join(findings.problems))
+    findings.stop_on_problems()
 
 
 def _prompts(path: Path | None, pipeline: Pipeline) -> list[str]:
     if path is None and not pipeline.family.takes_prompts:
         return [""]
-    if path is None and not isinstance(pipeline.clip, demo.DemoClip):
-        raise FewStepError("Pass --prompts with a .txt file that has one prompt per line.")
-    prompts = [found.caption for found in Scanner(Findings()).scan(path)] if path else list(demo.CLASSES)
+    if path is None and isinstance(pipeline.clip, demo.DemoClip):
+        return list(demo.CLASSES)
+    findings = Findings()
+    prompts = [found.caption for found in Scanner(findings).scan_for_text(path or DEFAULT_PROMPTS) if found.caption]
+    findings.stop_on_problems()
     if not prompts:
         raise FewStepError(f"--prompts: {path} holds no prompt.")
     return prompts
@@ -51,6 +53,12 @@ def _prompts(path: Path | None, pipeline: Pipeline) -> list[str]:
 def evaluate(arguments: Namespace) -> None:
     pipeline = open_pipeline(arguments)
     prompts = _prompts(arguments.prompts, pipeline)[: arguments.count]
+    adapters = list(dict.fromkeys(arguments.adapter))
+    students = {"Student" if len(adapters) == 1 else f"Student {n}": name for n, name in enumerate(adapters, 1)}
+    # Last first: a wrong one fails before any sampling, and the first is left to set the teacher's guidance.
+    for adapter in reversed(adapters):
+        pipeline.use(adapter)
+    log.info("%s", "\n".join(map(": ".join, students.items())))
     each = -(-arguments.count // len(prompts))
     dino = Dino(judged_size(max(pipeline.width, pipeline.height)), comfy.model_management.get_torch_device())
     if arguments.reference:
@@ -61,21 +69,31 @@ def evaluate(arguments: Namespace) -> None:
         # Other seeds, or a student that copies the teacher image for image would score below the teacher itself.
         reference = dino.of_all(pipeline.generate(False, TEACHER_STEPS, prompts, each, arguments.seed + len(prompts)))
 
-    samplers = [(False, TEACHER_STEPS), *((student, steps) for student in (False, True) for steps in arguments.steps)]
-    scores, rows = {}, {}
-    log.info("%-20s %10s %7s", "", "FD-DINOv2", "recall")
-    for student, steps in dict.fromkeys(samplers):
-        label = steps_label("Student" if student else "Teacher", steps)
+    scores, rows, guidance = {}, {}, pipeline.guidance
+
+    def score(name: str, student: bool, steps: int) -> None:
+        label = steps_label(name, steps)
         features = dino.of_all(pipeline.generate(student, steps, prompts, each, arguments.seed))
         scores[label] = {"fd_dinov2": frechet_distance(features, reference), "recall": recall(features, reference)}
         rows[label] = [batch[0] for batch in pipeline.generate(student, steps, prompts[:SHOWN], 1, arguments.seed)]
         log.info("%-20s %10.1f %7.2f", label, *scores[label].values())
-    comparison_picture(rows, prompts[:SHOWN]).save(arguments.output / "comparison.png")
+
+    log.info("%-20s %10s %7s", "", "FD-DINOv2", "recall")
+    for steps in dict.fromkeys([TEACHER_STEPS, *arguments.steps]):
+        score("Teacher", False, steps)
+    for name, adapter in students.items():
+        pipeline.use(adapter)
+        for steps in dict.fromkeys(arguments.steps):
+            score(name, True, steps)
+    with replacing(arguments.output / "comparison.png") as scratch:
+        comparison_picture(rows, prompts[:SHOWN]).save(scratch, "PNG")
     summary = {
         "samples": each * len(prompts),
         "reference": len(reference),
-        "guidance": pipeline.guidance,
+        "guidance": guidance,
+        "students": students,
         "scores": scores,
     }
-    (arguments.output / "scores.json").write_text(json.dumps(summary, indent=2))
+    with replacing(arguments.output / "scores.json") as scratch:
+        scratch.write_text(json.dumps(summary, indent=2))
     log.info("Wrote comparison.png and scores.json to %s", arguments.output)

@@ -1,15 +1,16 @@
-"""The command line: fewstep train, sample and eval."""
+"""The command line: fewstep train, sample, eval and export."""
 
 import argparse
 import io
 import logging
+import re
 import sys
-from collections import deque
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 from ..errors import FewStepError
+from .export import add_export_command
 from .parent import Parent
 
 STOPPED = 130
@@ -24,13 +25,18 @@ def _count(low: int, high: int) -> Any:
     return whole_number
 
 
+def _lora(text: str) -> tuple[str, float]:
+    match = re.fullmatch(r"(.+)=(-?\d{0,2}\.?\d+)", text)
+    return (match[1], float(match[2])) if match else (text, 1.0)
+
+
 def build_parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser("fewstep", description="Distil a diffusion model to 1-4 steps, and sample it.")
     commands = parser.add_subparsers(dest="command", required=True)
     train = commands.add_parser(
         "train", help="train an adapter", epilog="Any config key may follow as --key value.", allow_abbrev=False
     )
-    train.add_argument("config", type=Path, help="a YAML file with at least method, model and output")
+    train.add_argument("config", type=Path, help="a YAML file with method, output, and model or workflow")
     train.add_argument("--dry-run", action="store_true", help="check everything and estimate time and memory")
     train.add_argument("--child-of-node", action="store_true", help=argparse.SUPPRESS)
     sample = commands.add_parser("sample", help="write images without the server")
@@ -38,26 +44,38 @@ def build_parser() -> argparse.ArgumentParser:
     sample.add_argument("--steps", type=_count(1, 128), help="default: 4 with an adapter, 32 without")
     sample.add_argument("--count", type=_count(1, 100_000), default=1, help="images per prompt")
     evaluate = commands.add_parser("eval", help="measure FD-DINOv2 and draw a comparison")
-    evaluate.add_argument("--prompts", type=Path, help="a .txt file with one per line; default: the demo's classes")
+    evaluate.add_argument("--prompts", type=Path, help="prompts in any form that data takes; default: the pack's own")
     evaluate.add_argument("--reference", type=Path, help="a folder or tar shard of images; default: the teacher's")
     evaluate.add_argument("--steps", type=_count(1, 128), nargs="+", default=[1, 2, 4])
     evaluate.add_argument("--count", type=_count(4, 100_000), default=2000, help="images per figure")
     for command in (sample, evaluate):
-        command.add_argument("--model", default="demo", help="a checkpoint or diffusion model file, or demo")
+        teacher = command.add_mutually_exclusive_group()
+        teacher.add_argument("--model", help="a checkpoint or diffusion model file, cifar10, or by default demo")
+        teacher.add_argument("--workflow", help="a PNG that ComfyUI saved, or a workflow in API format")
+        command.add_argument("--lora", type=_lora, action="append", default=[], metavar="FILE[=STRENGTH]")
+        command.add_argument("--clip-skip", type=_count(1, 24), help="2 is the last layer but one")
+        command.add_argument("--shift", type=float, help="default: the workflow's, the adapter's, or the model's")
         command.add_argument("--text-encoder", action="append", default=[], help="may be given several times")
         command.add_argument("--vae")
-        command.add_argument("--adapter", required=command is evaluate, help="a file, or a name in models/loras")
+        command.add_argument(
+            "--adapter",
+            action="append",
+            default=[],
+            required=command is evaluate,
+            help="a file, or a name in models/loras; eval takes several",
+        )
         command.add_argument("--guidance", type=float, help="default: the adapter's, or the family's usual CFG")
         command.add_argument("--size", type=_count(16, 8192), nargs=2, metavar=("WIDTH", "HEIGHT"))
         command.add_argument("--seed", type=_count(0, 2**63), default=0)
         command.add_argument("--output", type=Path, required=True, help="a folder")
     for command in (train, sample, evaluate):
         command.add_argument("--comfyui", type=Path, help="default: the ComfyUI that holds this pack")
+    add_export_command(commands)
     return parser
 
 
 def split_overrides(words: Sequence[str]) -> dict[str, Any]:
-    """`--key value` and `--key=value`. A value in brackets is a YAML list, and any other stays as typed."""
+    """`--key value` and `--key=value`. A value in brackets or braces is YAML, and any other stays as typed."""
     from ..training.config_file import config_key, parse_yaml
 
     overrides, remaining = {}, iter(words)
@@ -66,19 +84,9 @@ def split_overrides(words: Sequence[str]) -> dict[str, Any]:
         text = value if equals else next(remaining, None)
         if not key.startswith("--") or text is None:
             raise FewStepError(f"Expected --key value after the config file, but found {word}.")
-        is_list = text.startswith("[") and key not in ("--negative_prompt", "--negative-prompt")
+        is_list = text.startswith(("[", "{")) and key not in ("--negative_prompt", "--negative-prompt")
         overrides[config_key(key[2:])] = parse_yaml(text, key) if is_list else text
     return overrides
-
-
-def _require_inside(data: Path, folder: Path) -> None:
-    """A dry run follows links and tables anywhere, which a job from a shared workflow may not."""
-    from ..training.data.samples import Findings
-    from ..training.data.sources import Scanner
-
-    findings = Findings()
-    deque(Scanner(findings, folder).scan_for_text(data), maxlen=0)
-    findings.stop_on_problems()
 
 
 def _train(arguments: argparse.Namespace, extra: list[str], parent: Parent | None) -> int:
@@ -88,15 +96,13 @@ def _train(arguments: argparse.Namespace, extra: list[str], parent: Parent | Non
     config = build_config(parent.settings if parent else read_settings(arguments.config) | split_overrides(extra))
     from ..host.bootstrap import start_comfyui
 
-    start_comfyui(arguments.comfyui, config.device)
+    start_comfyui(arguments.comfyui, config.device, parent.model_folders if parent else None)
     try:
         from ..host.training import run
     except ModuleNotFoundError as error:
         raise FewStepError(f"Training needs {error.name}. Install this pack's requirements.txt.") from error
     if arguments.dry_run:
-        if confine_to and config.data:
-            _require_inside(Path(config.data), confine_to)
-        run.dry_run(config)
+        run.dry_run(config, confine_to)
         return 0
     return 0 if run.train(config, listener, confine_to) else STOPPED
 
@@ -118,6 +124,9 @@ def main(argv: Sequence[str] | None = None) -> int:
             parent.follow()
         if arguments.command == "train":
             return _train(arguments, extra, parent)
+        if arguments.command == "export":
+            arguments.run(arguments)
+            return 0
         from ..host.bootstrap import start_comfyui
 
         start_comfyui(arguments.comfyui)

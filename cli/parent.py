@@ -32,6 +32,7 @@ class Parent(logging.Handler):
         self.settings: dict[str, Any] = details["settings"]
         self.inputs = Path(details["inputs"])
         """The folder that data must stay inside."""
+        self.model_folders: dict[str, list[str]] = details.get("model_folders", {})
 
     def send(self, event: dict[str, Any]) -> None:
         """Events have a file of their own, since the log quotes names and captions that anyone may have written."""

@@ -20,8 +20,11 @@ def find_comfyui(given: Path | None) -> Path:
     raise FewStepError(f"There is no ComfyUI {place}. Pass --comfyui with the folder that holds its main.py.")
 
 
-def start_comfyui(given: Path | None, device: str = "auto") -> None:
-    """Call before any other host module is imported: ComfyUI picks its device on import."""
+def start_comfyui(given: Path | None, device: str = "auto", model_folders: dict[str, list[str]] | None = None) -> None:
+    """Call before any other host module is imported: ComfyUI picks its device on import.
+
+    `model_folders` are a running server's, which its command line may have moved.
+    """
     root = find_comfyui(given)
     if device == "cuda" and not torch.cuda.is_available():
         raise FewStepError("device: cuda was asked for, but torch sees no GPU. Check the driver, or use device: cpu.")
@@ -38,3 +41,7 @@ def start_comfyui(given: Path | None, device: str = "auto") -> None:
         from utils.extra_config import load_extra_path_config
 
         load_extra_path_config(str(root / "extra_model_paths.yaml"))
+    import folder_paths
+
+    for kind, folders in (model_folders or {}).items():
+        folder_paths.folder_names_and_paths[kind][0][:] = folders

@@ -5,9 +5,13 @@ from comfy_api.latest import ComfyExtension, io
 from .loaders import FewStepDemoLoader, FewStepFlashLoader, FewStepShortcutPatch
 from .samplers import FewStepCustomSampler, FewStepFlashSampler, FewStepGuidedShortcutSampler, FewStepShortcutSampler
 from .train import FewStepTrain
+from .train_routes import add_routes
 
 
 class FewStepExtension(ComfyExtension):
+    async def on_load(self) -> None:
+        add_routes()
+
     async def get_node_list(self) -> list[type[io.ComfyNode]]:
         return [
             FewStepDemoLoader,

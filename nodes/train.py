@@ -1,5 +1,6 @@
 """The train node. ComfyUI runs nodes in inference mode on shared weights, so training happens in a child process."""
 
+import tempfile
 from functools import partial
 from pathlib import Path
 from typing import Any, get_args
@@ -14,14 +15,14 @@ from comfy_execution.graph_utils import ExecutionBlocker
 from PIL import Image
 
 from ..errors import FewStepError
+from ..host.models.workflow import SOCKETS
 from ..training.config import Task
 from . import train_cache
 from .child import Crash, run_child
 from .common import CATEGORY
-from .train_data import DEMO_PROMPTS, input_folder
+from .train_data import input_folder
 from .train_folder import RunFolder, install_adapter
-from .train_job import NONE, Inputs, job_settings, model_names, source_files
-from .train_routes import add_routes
+from .train_job import NONE, Inputs, job_settings, model_folders, model_names, source_files, wired_teacher
 from .train_status import Status
 from .train_wording import reworded
 
@@ -30,9 +31,7 @@ LOADERS = {
     "shortcut": ("FewStepShortcutPatch", "FewStep Shortcut Patch and FewStep Shortcut Sampler"),
 }
 # The notes that a check is run for, and so shows first.
-ESTIMATES = ("Estimated time", "Memory")
-
-add_routes()
+ESTIMATES = ("Estimated time", "Memory", "Disk")
 
 
 def _file_input(name: str, kind: str, tooltip: str) -> io.Input:
@@ -54,7 +53,7 @@ class FewStepTrain(io.ComfyNode):
                 io.Combo.Input(
                     "model",
                     options=["demo", *model_names("checkpoints", "diffusion_models")],
-                    tooltip="The teacher: a checkpoint, or a diffusion model file.",
+                    tooltip="The teacher: a checkpoint, or a diffusion model file. Not used when teacher is wired.",
                 ),
                 io.Combo.Input(
                     "method",
@@ -64,7 +63,8 @@ class FewStepTrain(io.ComfyNode):
                 io.String.Input(
                     "data",
                     default="demo",
-                    tooltip="In ComfyUI's input folder: captioned images, tar shards, or a .txt file of prompts.",
+                    tooltip="In ComfyUI's input folder: captioned images, tar shards, or prompts. "
+                    "Empty for the pack's own prompts.",
                 ),
                 io.String.Input(
                     "output_name",
@@ -104,6 +104,28 @@ class FewStepTrain(io.ComfyNode):
                     optional=True,
                     tooltip="Checks the model and the data, and measures time and memory. Trains nothing.",
                 ),
+                io.Model.Input(
+                    "teacher",
+                    optional=True,
+                    lazy=True,
+                    tooltip="The model as your sampler gets it, after any LoRAs, merges and ModelSampling nodes.",
+                ),
+                io.Clip.Input(
+                    "teacher_clip",
+                    optional=True,
+                    lazy=True,
+                    tooltip="The CLIP as your prompts get it. Without it, the text_encoder files or the checkpoint's.",
+                ),
+                io.Vae.Input(
+                    "teacher_vae", optional=True, lazy=True, tooltip="Without it, the vae file or the checkpoint's."
+                ),
+                io.String.Input(
+                    "prompts",
+                    default="",
+                    multiline=True,
+                    optional=True,
+                    tooltip="One prompt a line. When filled, it replaces data.",
+                ),
             ],
             outputs=[
                 io.Custom("COMBO").Output(
@@ -119,16 +141,25 @@ class FewStepTrain(io.ComfyNode):
         return float("nan") if check_only else train_cache.changes(output_name)
 
     @classmethod
+    def check_lazy_status(cls, **_: Any) -> list[str]:
+        """Never asks for the teacher. The child loads it from the graph, so the server need not hold a copy."""
+        return []
+
+    @classmethod
     def execute(cls, **values: Any) -> io.NodeOutput:
-        inputs, hidden = Inputs(**values), cls.hidden
+        inputs, hidden = Inputs(**{name: value for name, value in values.items() if name not in SOCKETS}), cls.hidden
         status = Status(hidden.unique_id, ((hidden.extra_pnginfo or {}).get("workflow") or {}).get("id"))
         status.show("Starting the trainer")
         run = None
         try:
             run = RunFolder(inputs.output_name)
             _require_loaders_fit(inputs.method, hidden.unique_id, hidden.prompt or {})
-            settings = job_settings(inputs, run)
-            return (_check if inputs.check_only else _train)(settings, run, status)
+            graph = wired_teacher(hidden.unique_id, hidden.prompt or {})
+            with tempfile.TemporaryDirectory() as scratch:
+                settings = job_settings(inputs, run, Path(scratch), graph)
+                if inputs.check_only:
+                    return _check(settings, run, status)
+                return _train(settings, source_files(settings, Path(scratch)), run, status)
         except comfy.model_management.InterruptProcessingException:
             status.show(f"Cancelled. {'' if inputs.check_only else _last_save(run)}", "stopped")
             raise
@@ -161,12 +192,12 @@ def _last_save(run: RunFolder | None) -> str:
 def _run_trainer(
     settings: dict[str, Any], options: list[str], log: Path | None, run: RunFolder, status: Status
 ) -> None:
-    if Path(settings["data"]) == DEMO_PROMPTS:
-        status.notes.append("Using the demo's built-in prompts.")
+    if "data" not in settings:
+        status.notes.append("Using the pack's built-in prompts.")
     comfy.model_management.unload_all_models()
     comfy.model_management.soft_empty_cache()
     run_child(
-        {"settings": settings, "inputs": str(input_folder())},
+        {"settings": settings, "inputs": str(input_folder()), "model_folders": model_folders()},
         ["--comfyui", str(Path(folder_paths.__file__).resolve().parent), *options],
         log,
         partial(status.follow, run, comfy.utils.ProgressBar(1)),
@@ -181,8 +212,8 @@ def _check(settings: dict[str, Any], run: RunFolder, status: Status) -> io.NodeO
     return io.NodeOutput(ExecutionBlocker(None), ExecutionBlocker(None), ui=status.as_ui())
 
 
-def _train(settings: dict[str, Any], run: RunFolder, status: Status) -> io.NodeOutput:
-    sources, is_new = train_cache.stamps(source_files(settings)), not run.path.exists()
+def _train(settings: dict[str, Any], reads: list[Path], run: RunFolder, status: Status) -> io.NodeOutput:
+    sources, is_new = train_cache.stamps(reads), not run.path.exists()
     run.path.mkdir(parents=True, exist_ok=True)
     try:
         _run_trainer(settings, [], run.log, run, status)

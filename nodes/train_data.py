@@ -9,10 +9,8 @@ from pathlib import Path
 import folder_paths
 
 from ..errors import FewStepError
-from ..host.models import demo
 from ..training.data.tables import TABLE_SUFFIXES
 
-DEMO_PROMPTS = demo.FOLDER / "prompts.txt"
 DATA_SUFFIXES = (".txt", ".tar", *TABLE_SUFFIXES)
 CHOICE_DEPTH = 3
 MAX_CHOICES = 500
@@ -22,12 +20,13 @@ def input_folder() -> Path:
     return Path(folder_paths.get_input_directory()).resolve()
 
 
-def data_path(data: str) -> Path:
+def data_path(data: str) -> Path | None:
+    """None for the built-in prompts of the model's family."""
     inputs, typed = input_folder(), data.strip().strip('"').replace("\\", "/")
-    if not typed or "\0" in typed:
+    if "\0" in typed:
         raise FewStepError("data names nothing. Pick a folder or a file of prompts from the list on the node.")
-    if typed == "demo" and not (inputs / typed).exists():
-        return DEMO_PROMPTS
+    if not typed or (typed == "demo" and not (inputs / typed).exists()):
+        return None
     path = Path(os.path.realpath(inputs / typed))
     if not path.is_relative_to(inputs):
         raise FewStepError(

@@ -1,6 +1,5 @@
 """The train node's view of a run's folder in output/fewstep."""
 
-import filecmp
 import json
 import re
 import shutil
@@ -13,7 +12,7 @@ from PIL import Image
 from safetensors import SafetensorError, safe_open
 
 from ..errors import FewStepError
-from ..files import ADAPTER_NAME, PICTURE_NAME, REPORT_NAME, replacing
+from ..files import ADAPTER_NAME, PICTURE_NAME, REPORT_NAME, read_metadata, replacing
 from ..host.models import demo
 
 MAX_NAME = 64
@@ -61,6 +60,14 @@ class RunFolder:
             shutil.rmtree(self.path, ignore_errors=True)
 
 
+def _is_same(other: Path, adapter: Path) -> bool:
+    """By their metadata, which holds a checksum of the weights, and is written in no fixed order."""
+    try:
+        return read_metadata(other) == read_metadata(adapter)
+    except FewStepError:
+        return False
+
+
 def install_adapter(adapter: Path, name: str) -> Path:
     """Copies it into loras/ under the first name that is free, or that already holds the same file."""
     folder = Path(folder_paths.get_folder_paths("loras")[0])
@@ -72,6 +79,6 @@ def install_adapter(adapter: Path, name: str) -> Path:
             with replacing(folder / candidate) as scratch:
                 shutil.copyfile(adapter, scratch)
             return folder / candidate
-        if existing and filecmp.cmp(existing, adapter, shallow=False):
+        if existing and _is_same(Path(existing), adapter):
             return Path(existing)
     raise AssertionError

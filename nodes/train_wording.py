@@ -6,9 +6,12 @@ from pathlib import Path
 
 import folder_paths
 
+PROMPTS_NAME = "prompts box.txt"
 REWORDINGS = {
+    rf"(?m)^( *|data: .* in )\S.*{re.escape(PROMPTS_NAME)}": r"\1the prompts box",
     r"([Cc]hoose another output)\b": r"\1_name",
     r"\b(resolution: [^\n]*)Remove the key": r"\1Set resolution to 0",
+    r"\bset (check_teacher: false|task: text)": r"put \1 in the config box",
     r"Remove the key": "Remove it from the config box",
     r"([Rr]un) the same command": r"\1 again",
     r"Name the (text encoder files|model's VAE file)": r"Choose the \1",

@@ -53,7 +53,7 @@ def make_training(tmp_path):
         values |= {"precision": "fp32", "fp8_base": False, "rank": 4, "teacher_steps": 3}
         values |= {} if settings.get("targets") == "paper" else {"adversarial": 0, "dmd": 0}
         files = tiny.Files(name)
-        values |= {"resolution": tiny.side(name), "frames": 5 if name == "wan" else 1}
+        values |= {"resolution": tiny.side(name), "frames": 5 if name.startswith("wan") else 1}
         accelerator, plan = make_accelerator(), plan_run(build_config(values | settings), files)
         base = load_base(plan, torch.device(on or accelerator.device))
         dataset = open_dataset(plan.config, base, tmp_path / "cache.sqlite")
@@ -61,9 +61,3 @@ def make_training(tmp_path):
         return assemble(plan, base, dataset, accelerator)
 
     return make
-
-
-@pytest.fixture
-def make_trainer(make_training):
-    """`make_training`, with its trainer beside it."""
-    return lambda name, **settings: (training := make_training(name, **settings), training.trainer)

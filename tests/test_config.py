@@ -35,6 +35,14 @@ def test_a_config_saved_on_windows_reads_as_meant(tmp_path, encoding):
         ("huber: -1", "huber: Input should be greater than or equal to 0"),
         ("targets: both", "targets: Input should be 'rollouts' or 'paper'"),
         ("from_scratch: true\ntargets: rollouts", "targets: from scratch there is no teacher"),
+        ("lora: a", "Did you mean loras?"),
+        ("height: 512", "Did you mean sizes?"),
+        ("sample_prompts: a", "Did you mean data?"),
+        ("sizes: [832, 1216]", "sizes: write each as width x height"),
+        ("sizes: 833x1216", "sizes: Input should be a multiple of 8"),
+        ("loras: {a: strong}", "loras: Input should be a valid number"),
+        ("loras: [a, a]", "a is named twice"),
+        ("workflow: a.png", "the workflow names the model"),
         ("hubber: 1", "Did you mean huber?"),
         ("task: canny", "control: the tasks canny and depth"),
         ("lr: 1e-3", "sets lr twice (line 7)"),
@@ -58,6 +66,12 @@ def test_a_missing_key_is_named_without_a_traceback(tmp_path, capsys):
     (tmp_path / "run.yaml").write_text("method: flash\nmodel:\n")
     assert main(["train", str(tmp_path / "run.yaml"), "--output", "x"]) == 1
     assert "model: missing" in capsys.readouterr().err
+
+
+def test_loras_and_sizes_in_each_form(tmp_path):
+    config = read(tmp_path, CLEAN + "loras:\n  - a\n  - B: 0.5\nsizes: [832x1216, 512 X 512, [64, 32]]")
+    assert (config.loras, config.sizes) == ({"a": 1, "B": 0.5}, ((832, 1216), (512, 512), (64, 32)))
+    assert config.with_defaults({}).flat() == config.flat()
 
 
 def test_overrides():

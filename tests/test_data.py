@@ -17,6 +17,7 @@ from fewstep.training.data.order import Order
 from fewstep.training.data.sources import Blob
 from fewstep.training.data.text import decode
 from PIL import Image, ImageOps
+from safetensors.torch import load_file
 
 
 def write_messy(folder):
@@ -50,13 +51,13 @@ def test_a_messy_folder_is_its_clean_twin(clean, tmp_path):
     assert messy.findings.skipped == [str(tmp_path / "messy/notes.pdf")]
 
 
-def test_a_messy_folder_trains_the_same_adapter(tmp_path, make_trainer):
+def test_a_messy_folder_trains_the_same_adapter(tmp_path, make_training):
     adapters = []
     for write in (write_clean, write_messy):
-        bench, trainer = make_trainer("sd3", data=str(write(tmp_path / write.__name__)), targets="paper", device="cpu")
-        trainer.update()
-        trainer.update()
-        adapters.append(bench.export(tmp_path).read_bytes())
+        training = make_training("sd3", data=str(write(tmp_path / write.__name__)), targets="paper", device="cpu")
+        training.trainer.update()
+        training.trainer.update()
+        adapters.append({name: value.tolist() for name, value in load_file(training.export(tmp_path)).items()})
         (tmp_path / "cache.sqlite").unlink()
     assert adapters[0] == adapters[1]
 

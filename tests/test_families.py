@@ -1,11 +1,15 @@
 """One suite for every row of the family table, on tiny real architectures."""
 
+from functools import partial
+
 import comfy.model_management
 import comfy.samplers
 import comfy.sd
+import comfy.supported_models
 import pytest
 import tiny
 import torch
+from comfy_extras.nodes_model_advanced import ModelSamplingAuraFlow
 from fewstep.errors import FewStepError
 from fewstep.host.models.families import FAMILIES, family_of
 from fewstep.host.models.model_schedule import shifted
@@ -14,7 +18,13 @@ from fewstep.host.sampling.adapters import apply_adapter
 from fewstep.training.generate import generate
 from support import close, jumble, stock_noise, stock_sample, through_nodes
 
-each_family = pytest.mark.parametrize("name", tiny.FAMILY_MODELS)
+each_family = pytest.mark.parametrize(
+    "name",
+    [
+        pytest.param(name, marks=pytest.mark.skipif(not hasattr(comfy.supported_models, config), reason=f"no {config}"))
+        for name, (config, _) in tiny.FAMILY_MODELS.items()
+    ],
+)
 each_method = pytest.mark.parametrize("method", ["shortcut", "flash"])
 WHOLE_METHOD = {"adversarial": 0.5, "dmd": 0.5}
 
@@ -40,11 +50,12 @@ def test_gguf_is_refused():
 def test_untrained_patch_is_the_base_and_a_trained_one_leaves_the_parent_alone(name, make_training, tmp_path):
     training = make_training(name)
     shape, base = training.collate([1]).shape, tiny.build(name)
-    before = stock_sample(base, shape)
-    assert torch.equal(stock_sample(apply_adapter(base, training.export(tmp_path), 1, "shortcut"), shape), before)
+    sample = partial(stock_sample, shape=shape, **({"guidance": 4.0} if name == "flux2" else {}))
+    before = sample(base)
+    assert torch.equal(sample(apply_adapter(base, training.export(tmp_path), 1, "shortcut")), before)
     jumble(training)
-    assert not close(stock_sample(apply_adapter(base, training.export(tmp_path), 1, "shortcut"), shape), before, 0.01)
-    assert torch.equal(stock_sample(base, shape), before)
+    assert not close(sample(apply_adapter(base, training.export(tmp_path), 1, "shortcut")), before, 0.01)
+    assert torch.equal(sample(base), before)
 
 
 @each_family
@@ -84,15 +95,19 @@ def test_gradients_match_finite_differences(name, checkpointing, make_training):
 def test_the_trainers_teacher_is_comfyuis(name, make_training):
     base = tiny.build(name)
     is_flow = isinstance(base.model.model_sampling, comfy.model_sampling.CONST)
-    training = make_training(name, negative_prompt="a blurry photo", **({"shift": 2.0} if is_flow else {}))
+    embeds = name in ("flux", "flux2")
+    settings = ({} if embeds else {"negative_prompt": "a blurry photo"}) | ({"shift": 2.0} if is_flow else {})
+    training = make_training(name, guidance=2.5, **settings)
     jumble(training)
-    if is_flow:
+    if name in ("qwen", "chroma"):
+        [base] = ModelSamplingAuraFlow().patch_aura(base, 2.0)
+    elif is_flow:
         base.add_object_patch("model_sampling", shifted(base.model.model_sampling, 2.0))
     batch = training.collate([2])
     ours = generate(
         training.net, "teacher", stock_noise(batch.shape).to(training.base.device), batch.conditions, 4, 2.5
     )
-    scale = {"guidance": 2.5} if name == "flux" else {"cfg": 2.5}
+    scale = {"guidance": 2.5} if embeds else {"cfg": 2.5}
     assert close(training.base.model.process_latent_out(ours), stock_sample(base, batch.shape, 4, **scale), 1e-4)
 
 
@@ -110,7 +125,9 @@ def test_training_lowers_the_loss_and_the_nodes_reproduce_the_student(name, meth
     patched = apply_adapter(tiny.build(name), training.export(tmp_path), 1, method)
     batch = training.collate([2])
     noise = stock_noise(batch.shape).to(training.base.device)
-    inside = generate(training.net, method, noise, batch.conditions, 4, training.plan.usual_guidance)
+    # Without FluxGuidance, a Flash adapter gets ComfyUI's 3.5.
+    guidance = 3.5 if (name, method) == ("flux2", "flash") else training.plan.usual_guidance
+    inside = generate(training.net, method, noise, batch.conditions, 4, guidance)
     assert close(through_nodes(patched, batch.shape), training.base.model.process_latent_out(inside), 1e-3)
 
 
@@ -136,7 +153,7 @@ def test_an_adapter_works_however_the_base_is_loaded_or_styled(name, make_traini
     path, shape, base = training.export(tmp_path), training.collate([1]).shape, tiny.build(name)
 
     # Flux embeds 1000 times its guidance, which bf16 holds exactly at 4 but not at 3.5.
-    guidance = 4.0 if name == "flux" else None
+    guidance = 4.0 if name.startswith("flux") else None
 
     def sample(model):
         return through_nodes(apply_adapter(model, path, 1, "shortcut"), shape, steps=1, guidance=guidance)
@@ -171,7 +188,10 @@ def test_the_denoiser_reads_no_value_back_from_the_device(name, method, make_tra
 def test_the_rows_patch_size_is_the_networks(name, make_training):
     training = make_training(name)
     network, family = training.base.model.diffusion_model, training.base.family
-    assert torch.tensor(getattr(network, "patch_size", 1)).flatten()[-1] == family.patch_size
+    assert (
+        torch.tensor(getattr(network, "patch_size", getattr(network, "patch_spatial", 1))).flatten()[-1]
+        == family.patch_size
+    )
 
 
 def test_frames_must_suit_the_family(make_training):

@@ -4,7 +4,9 @@ import pytest
 import tiny
 import torch
 from comfy_extras.nodes_canny import Canny
+from comfy_extras.nodes_edit_model import ReferenceLatent
 from comfy_extras.nodes_ip2p import InstructPixToPixConditioning
+from comfy_extras.nodes_qwen import TextEncodeQwenImageEdit, TextEncodeQwenImageEditPlus
 from comfy_extras.nodes_sdupscale import SD_4XUpscale_Conditioning
 from data_folders import write_pair
 from fewstep.errors import FewStepError
@@ -95,6 +97,51 @@ def test_the_trainer_and_the_samplers_carry_the_same_conditioning(case, method, 
     patched = apply_adapter(base, training.export(tmp_path), 1, method)
     result = samplers.run_sampler(patched, samplers.plan_for_adapter(patched, 1), positive, latent, 0)
     assert close(inside(method, 1), result["samples"], 1e-3)
+
+
+@pytest.mark.parametrize(
+    ("name", "companions"), [("flux", []), ("klein", [".face"]), ("qwen", []), ("qwen_edit_2509", [".face"])]
+)
+def test_an_edit_is_what_the_stock_nodes_make_of_the_same_pictures(name, companions, make_training, tmp_path):
+    files = write_pair(tmp_path / "data", companions)
+    pictures = [files["image"], *[files["face"]] * len(companions)]
+    settings = {"task": "edit", "data": str(tmp_path / "data"), "guidance": 2.5, "adversarial": 1, "dmd": 1}
+    training = make_training(name, **settings, batch_size=6)
+    assert training.trainer.update()["discriminator_gradient_norm"] > 0
+    jumble(training)
+
+    def conditioning(text):
+        made = prompt(text, **({"guidance": 2.5} if name == "flux" else {}))
+        if name == "qwen":
+            made = TextEncodeQwenImageEdit.execute(tiny.Clip(), text, None, *pictures)[0]
+        elif name == "qwen_edit_2509":
+            made = TextEncodeQwenImageEditPlus.execute(tiny.Clip(), text, None, *pictures)[0]
+        for picture in pictures:
+            made = ReferenceLatent.execute(made, {"samples": tiny.Vae(name).encode(picture)})[0]
+        return made
+
+    batch, base = training.collate([1]), tiny.build(name)
+    assert batch.latents is None
+
+    def inside(who):
+        noise = stock_noise(batch.shape).to(training.base.device)
+        return training.base.model.process_latent_out(generate(training.net, who, noise, batch.conditions, 2, 2.5))
+
+    cfg, positive = 1.0 if name == "flux" else 2.5, conditioning("bag")
+    assert close(inside("teacher"), stock_sample(base, batch.shape, 2, cfg, positive, conditioning("")), 1e-4)
+    assert not close(inside("teacher"), stock_sample(base, batch.shape, 2, cfg, None, prompt(""), guidance=2.5), 1e-3)
+    patched = apply_adapter(base, training.export(tmp_path), 1, "shortcut")
+    empty = {"samples": torch.zeros(batch.shape)}
+    result = samplers.run_sampler(patched, samplers.plan_for_adapter(patched, 2), positive, empty, 0)
+    assert close(inside("shortcut"), result["samples"], 1e-3)
+
+
+def test_edit_needs_a_model_that_takes_references_and_pictures_to_edit(make_training):
+    with pytest.raises(FewStepError, match="SD3 takes no reference picture"):
+        make_training("sd3", task="edit")
+    with pytest.raises(FewStepError, match="needs a folder of pictures to edit.* set task: text"):
+        make_training("qwen_edit_2509")
+    assert make_training("qwen_edit_2509", task="text").trainer.update()["student_gradient_norm"] > 0
 
 
 def test_a_controlnet_leaves_checkpointed_gradients_right(make_training, tmp_path, monkeypatch):

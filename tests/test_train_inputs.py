@@ -13,9 +13,10 @@ from data_folders import write_clean
 from fewstep.errors import FewStepError
 from fewstep.nodes import train_cache
 from fewstep.nodes.child import python_command
-from fewstep.nodes.train_data import DEMO_PROMPTS, data_choices, data_path
+from fewstep.nodes.train_data import data_choices, data_path
 from fewstep.nodes.train_folder import RunFolder
 from fewstep.nodes.train_job import Inputs, job_settings, source_files
+from fewstep.nodes.train_wording import reworded
 from fewstep.training.config_file import build_config
 from harness import ROOT
 from safetensors.torch import save_file
@@ -31,8 +32,12 @@ def inputs(tmp_path, monkeypatch):
     return tmp_path / "input"
 
 
+def scratch():
+    return Path(folder_paths.get_output_directory())
+
+
 def settings(output_name="run", **values):
-    return job_settings(Inputs(output_name=output_name, **USUAL | values), RunFolder(output_name))
+    return job_settings(Inputs(output_name=output_name, **USUAL | values), RunFolder(output_name), scratch())
 
 
 REFUSED = [
@@ -44,7 +49,9 @@ REFUSED = [
     ({"output_name": "lpt1"}, "Windows"),
     ({"data": "absent"}, "no 'absent' in ComfyUI's input folder. Put it there"),
     ({"data": "a" * 5000}, "Put it there"),
-    ({"data": " "}, "names nothing"),
+    ({"data": "a\0"}, "names nothing"),
+    ({"config": "loras: /a.safetensors"}, "may not set loras. Wire Load LoRA"),
+    ({"config": "Workflow: /a.png"}, "may not set workflow"),
     ({"config": "lr:1e-4\nrank: 4"}, "config box, line 1: .*lr: 1e-4"),
 ]
 
@@ -98,7 +105,7 @@ def test_previews_are_on_by_default(values, every):
 
 
 def test_the_users_own_demo_folder_and_the_input_folder_itself_are_data(inputs):
-    assert data_path("demo") == DEMO_PROMPTS
+    assert data_path("demo") is data_path(" ") is None
     (inputs / "demo").mkdir()
     assert (data_path("demo"), data_path(".")) == (inputs / "demo", inputs)
 
@@ -115,7 +122,7 @@ def test_the_picker_offers_data_and_neither_captions_nor_ways_out(inputs, tmp_pa
 def test_a_result_is_reused_until_a_file_changes(inputs, change):
     folder, name = write_clean(inputs / "set"), str(inputs)
     before = train_cache.changes(name), train_cache.changes(None)
-    train_cache.remember(name, train_cache.stamps(source_files(settings(data="set"))))
+    train_cache.remember(name, train_cache.stamps(source_files(settings(data="set"), scratch())))
     assert (train_cache.changes(name), train_cache.changes(None)) == before
     change(folder / "0.txt")
     assert (train_cache.changes(name), train_cache.changes(None)) == (before[0] + 1, before[1] + 1)
@@ -130,3 +137,10 @@ def test_the_child_keeps_the_launchers_s(monkeypatch, no_user_site):
     environment = {name: value for name, value in os.environ.items() if name != "PYTHONNOUSERSITE"}
     printed = subprocess.check_output([*command, "-c", "import sys; print(sys.flags.no_user_site)"], env=environment)
     assert int(printed) == no_user_site
+
+
+def test_the_prompts_box_replaces_data_and_is_named_in_messages():
+    job = settings(data="absent", prompts="bag\n\u732b")
+    assert Path(job["data"]).read_text(encoding="utf-8") == "bag\n\u732b"
+    assert Path(job["data"]) not in source_files(job, scratch())
+    assert reworded(f"Fix these:\n  {job['data']}, line 2: no") == "Fix these:\n  the prompts box, line 2: no"

@@ -8,15 +8,21 @@ from operator import itemgetter
 
 import psutil
 import pytest
+import tiny
+import torch
 import websocket
 from bs4 import BeautifulSoup
 from comfy_server import WorkflowError
 from data_folders import write_clean
 from demo_graphs import DEMO, VAE, distance, empty, ksampler, sampler
 from fewstep.adapter_file import read_adapter_info
+from fewstep.host.models import demo
+from fewstep.host.training import run
+from fewstep.training.config_file import build_config, parse_settings
 from harness import Node, Server, run_trainer, wait_until
 from PIL import Image
 from quick_runs import saved_step, write_config
+from safetensors.torch import load_file, save_file
 
 SMALL = "rank: 4\nteacher_steps: 3\nreport_samples: 0\nsave_every: 10000\n"
 
@@ -41,6 +47,7 @@ class Client:
         name = uuid.uuid4().hex
         self.socket = websocket.create_connection(f"{server.url.replace('http', 'ws')}/ws?clientId={name}", 180)
         self.statuses, self.pictures, self.last, self.outputs = [], 0, None, {}
+        self.executed = []
         self.job = server.queue(node.graph(), name)
 
     def receive(self):
@@ -51,6 +58,8 @@ class Client:
         kind, data = itemgetter("type", "data")(json.loads(message))
         if kind == "fewstep.train":
             self.statuses.append(data)
+        if kind == "executing" and data["node"]:
+            self.executed += [data["node"]] * (data["node"] not in self.executed)
         if kind == "executed":
             self.outputs |= data["output"] or {}
         if kind in ("execution_success", "execution_error", "execution_interrupted"):
@@ -58,8 +67,8 @@ class Client:
             self.socket.close()
 
     def until_training(self):
-        """Returns once the node has shown losses and a preview."""
-        while not (self.pictures and "left\ndistil 0." in self.statuses[-1]["headline"]):
+        """Returns once the node has shown losses, the teacher, and a later preview."""
+        while not (self.pictures > 1 and "left\ndistil 0." in self.statuses[-1]["headline"]):
             assert self.last is None, self.statuses
             self.receive()
         return self
@@ -102,7 +111,29 @@ def test_sample_train_cancel_resume_and_sample_with_the_result(server):
     assert distance(server.images(ksampler(cfg=2.0, seed=40), VAE), before) == 0
 
 
+def test_a_wired_teacher_trains_the_adapter_of_the_loras_key_and_the_server_loads_nothing(server, tmp_path):
+    lora = server.folder("models/loras") / "wired_style.safetensors"
+    save_file(tiny.style_lora(demo.load_demo()), lora)
+    loader = Node("FewStepDemoLoader", model="fashion")
+    styled = Node("LoraLoaderModelOnly", model=loader, lora_name=lora.name, strength_model=0.3)
+    node = train_node(output_name="wired", teacher=styled, teacher_clip=loader[1], prompts="bag\ncoat", data="absent")
+    client = Client(server, node)
+    assert client.headline == "Saved as loras/wired.safetensors"
+    assert client.executed == ["2"] and client.pictures
+    assert any("LoRAs: wired_style.safetensors at 0.3" in note for note in client.statuses[-1]["notes"])
+
+    (tmp_path / "prompts.txt").write_text("bag\ncoat")
+    keys = {"method": "shortcut", "model": "demo", "data": str(tmp_path / "prompts.txt"), "output": str(tmp_path)}
+    keys |= {"steps": 2, "batch_size": 2, "loras": {str(lora): 0.3}} | parse_settings(SMALL, "")
+    assert run.train(build_config(keys))
+    wired = lora.with_name("wired.safetensors")
+    assert read_adapter_info(wired).loras == {lora.name: 0.3}
+    torch.testing.assert_close(load_file(wired), load_file(tmp_path / "adapter.safetensors"), rtol=0, atol=0)
+
+
 REFUSED = {
+    "RescaleCFG .* cannot be part of a teacher": {"teacher": Node("RescaleCFG", model=DEMO, multiplier=0.5)},
+    "teacher_vae is wired, but teacher is not": {"teacher_vae": VAE},
     "inside ComfyUI's input folder, not '../models'": {"data": "../models"},
     "inside ComfyUI's input folder, not 'way_out'": {"data": "way_out"},
     "output_name may hold letters": {"output_name": "../x"},

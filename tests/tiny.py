@@ -2,9 +2,13 @@
 
 import dataclasses
 import zlib
+from contextlib import nullcontext
+from functools import partial
+from unittest import mock
 
 import comfy.cldm.cldm
 import comfy.controlnet
+import comfy.ldm.chroma.model
 import comfy.ldm.flux.model
 import comfy.model_management
 import comfy.model_patcher
@@ -46,6 +50,19 @@ FLUX = {
 }  # fmt: skip
 if "txt_ids_dims" in {field.name for field in dataclasses.fields(comfy.ldm.flux.model.FluxParams)}:
     FLUX["txt_ids_dims"] = []
+FLUX2 = FLUX | {
+    "image_model": "flux2", "in_channels": 128, "out_channels": 128, "patch_size": 1, "vec_in_dim": None,
+    "axes_dim": [4, 4, 4, 4], "qkv_bias": False, "global_modulation": True, "mlp_silu_act": True, "ops_bias": False,
+    "default_ref_method": "index", "ref_index_scale": 10.0,
+}  # fmt: skip
+CHROMA = FLUX | {"in_channels": 64, "out_channels": 64, "in_dim": 64, "out_dim": 32, "hidden_dim": 32, "n_layers": 1}
+CHROMA = {field.name: CHROMA[field.name] for field in dataclasses.fields(comfy.ldm.chroma.model.ChromaParams)}
+ANIMA = {
+    "max_img_h": 32, "max_img_w": 32, "max_frames": 4, "in_channels": 16, "out_channels": 16, "patch_spatial": 2,
+    "patch_temporal": 1, "model_channels": 48, "num_blocks": 2, "num_heads": 2, "crossattn_emb_channels": TEXT,
+    "pos_emb_cls": "rope3d", "use_adaln_lora": True, "adaln_lora_dim": 8,
+}  # fmt: skip
+WAN = {"dim": 48, "ffn_dim": 64, "text_dim": TEXT, "num_heads": 2, "num_layers": 2}
 LUMINA = {
     "in_channels": 16, "dim": 48, "n_layers": 2, "n_refiner_layers": 1, "n_heads": 2, "n_kv_heads": 2,
     "multiple_of": 16, "qk_norm": True, "cap_feat_dim": TEXT, "axes_dims": [8, 8, 8], "axes_lens": [300, 512, 512],
@@ -73,12 +90,19 @@ FAMILY_MODELS = {
     "lumina2": ("Lumina2", LUMINA),
     "z_image": ("ZImage", Z_IMAGE),
     "qwen": ("QwenImage", QWEN),
-    "wan": ("WAN21_T2V", {"dim": 48, "ffn_dim": 64, "text_dim": TEXT, "num_heads": 2, "num_layers": 2}),
+    "wan": ("WAN21_T2V", WAN),
+    "wan22": ("WAN22_T2V", WAN | {"in_dim": 48, "out_dim": 48}),
+    "flux2": ("Flux2", FLUX2),
+    "klein": ("Flux2", FLUX2 | {"guidance_embed": False}),
+    "chroma": ("Chroma", CHROMA),
+    "anima": ("Anima", ANIMA),
 }
 MODELS = FAMILY_MODELS | {
     "inpaint": ("SD15", UNET | {"in_channels": 9}),
     "pix2pix": ("SD15_instructpix2pix", UNET | {"in_channels": 8}),
     "x4": ("SD_X4Upscaler", UNET | {"in_channels": 7, "num_classes": 1000}),
+    "qwen_edit_2509": ("QwenImage", QWEN),
+    "wan_i2v": ("WAN21_T2V", WAN | {"in_dim": 36}),
     "sd20": ("SD20", UNET),
 }
 
@@ -99,12 +123,20 @@ def randomise(module, seed=0):
     return module
 
 
+def small_text_adapter():
+    """Anima's config has no say in the size of this part."""
+    from comfy.ldm.anima import model
+
+    return mock.patch.object(model, "LLMAdapter", partial(model.LLMAdapter, TEXT, TEXT, TEXT, 1, 2))
+
+
 def build(name, dtype=torch.float32, seed=0, **changes):
     class_name, settings = MODELS[name]
-    config = getattr(comfy.supported_models, class_name)({})
+    config = getattr(comfy.supported_models, class_name)({"hidden_size": 32})
     config.unet_config = settings | changes
     config.set_inference_dtype(dtype, torch.float32 if dtype.itemsize == 1 else None)
-    model = config.get_model({"v_pred": 0, "ztsnr": 0} if name == "sdxl_v" else {})
+    with small_text_adapter() if name == "anima" else nullcontext():
+        model = config.get_model({"v_pred": 0, "ztsnr": 0} if name == "sdxl_v" else {})
     randomise(model.diffusion_model, seed)
     return comfy.model_patcher.ModelPatcher(model, comfy.model_management.get_torch_device(), torch.device("cpu"))
 
@@ -112,8 +144,9 @@ def build(name, dtype=torch.float32, seed=0, **changes):
 class Clip:
     """Each prompt gives its own embedding, with a token per word, so lengths differ as they do for real encoders."""
 
-    def tokenize(self, text, return_word_ids=False):
-        return {"l": [[(word, 1.0, place) for place, word in enumerate(["<", *text.split(), ">"])]]}
+    def tokenize(self, text, return_word_ids=False, images=(), llama_template=None):
+        words = ["<", *(f"{image.mean():.3f}" for image in images), *text.split("<Prompt Start>")[-1].split(), ">"]
+        return {"l": [[(word, 1.0, place) for place, word in enumerate(words)]]}
 
     def encode_from_tokens(self, tokens, return_pooled=True):
         generator = torch.Generator().manual_seed(zlib.crc32(repr(tokens).encode()))
@@ -122,20 +155,22 @@ class Clip:
 
     def encode_from_tokens_scheduled(self, tokens):
         embedding, pooled = self.encode_from_tokens(tokens)
-        return [[embedding, {"pooled_output": pooled}]]
+        # Anima reads these two, and the others pass them over.
+        second = {"t5xxl_ids": torch.arange(embedding.shape[1]), "t5xxl_weights": torch.ones(embedding.shape[1])}
+        return [[embedding, {"pooled_output": pooled, **second}]]
 
 
 class Vae:
     def __init__(self, name):
         self.format = getattr(comfy.supported_models, MODELS[name][0]).latent_format
-        self.downscale_ratio = 4 if name == "x4" else 8
+        self.downscale_ratio = {"x4": 4, "flux2": 16, "klein": 16, "wan22": 16}.get(name, 8)
 
     def spacial_compression_encode(self):
         return self.downscale_ratio
 
     def encode(self, pixels):
         small = functional.avg_pool2d(pixels[..., :3].movedim(-1, 1), self.downscale_ratio) * 2 - 1
-        latent = small.repeat(1, 6, 1, 1)[:, : self.format.latent_channels]
+        latent = small.repeat(1, 43, 1, 1)[:, : self.format.latent_channels]
         return latent[:, :, None] if self.format.latent_dimensions == 3 else latent
 
     def decode(self, latent):
@@ -146,15 +181,16 @@ class Vae:
 class Files:
     """Takes the place of the files on disk, whose loaders fix most widths at full size."""
 
-    architecture = None
+    architecture = model = None
 
     def __init__(self, name):
         self.name = name
 
     def peek_family(self, for_training):
-        from fewstep.host.models.families import family_named
+        from fewstep.host.models.families import family_of_file
 
-        return family_named(MODELS[self.name][0])
+        class_name, settings = MODELS[self.name]
+        return family_of_file(type(class_name, (), {"unet_config": settings})(), self.name)
 
     def digests(self):
         return dict.fromkeys(("model", "text_encoder", "vae"), self.name)
@@ -169,8 +205,8 @@ class Files:
         return Vae(self.name)
 
 
-def control_net():
-    settings = {key: value for key, value in UNET.items() if key != "out_channels"}
+def control_net(unet=UNET):
+    settings = {key: value for key, value in unet.items() if key != "out_channels"}
     model = comfy.cldm.cldm.ControlNet(**settings, hint_channels=3, operations=comfy.ops.disable_weight_init)
     return comfy.controlnet.ControlNet(randomise(model), load_device=comfy.model_management.get_torch_device())
 

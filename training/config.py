@@ -1,19 +1,42 @@
 """The training settings, their limits, and the errors that name a wrong one."""
 
 import difflib
+import re
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
 
 from ..adapter_file import Method
 from ..errors import FewStepError
 from .objectives import OBJECTIVE_KEYS, settings_class
 from .settings import ObjectiveSettings, Scale, Share, Word, repeated
 
+REQUIRED = "A config needs method, output, and model or workflow"
 Name = Annotated[str, Field(min_length=1)]
-Task = Literal["text", "inpaint", "upscale", "canny", "depth", "face_swap"]
+Task = Literal["text", "inpaint", "upscale", "canny", "depth", "face_swap", "edit"]
+Side = Annotated[int, Field(ge=16, le=4096, multiple_of=8)]
+Strength = Annotated[float, Field(ge=-100, le=100)]
+
+
+def _as_size(value: Any) -> Any:
+    if isinstance(value, list | tuple):
+        return value
+    if not (match := re.fullmatch(r"\s*(\d+)\s*[xX*\u00d7]\s*(\d+)\s*", str(value))):
+        raise ValueError(f"sizes: write each as width x height, as in [832x1216, 1024x1024], not {value!r}")
+    return match.groups()
+
+
+def _as_strengths(value: Any) -> Any:
+    """From a mapping, a name, or a list of either. A name alone has strength 1."""
+    strengths = {}
+    for entry in value if isinstance(value, list) else [value]:
+        for name, strength in (entry if isinstance(entry, dict) else {str(entry): None}).items():
+            if name in strengths:
+                raise ValueError(f"loras: {name} is named twice. Keep one")
+            strengths[name] = 1 if strength is None else strength
+    return strengths
 
 
 class Config(BaseModel):
@@ -25,19 +48,26 @@ class Config(BaseModel):
     model_config = ConfigDict(extra="allow", frozen=True, allow_inf_nan=False, coerce_numbers_to_str=True)
 
     method: Annotated[Method, Word]
-    model: Name
+    model: Name | None = None
+    workflow: Name | None = None
     data: Name | None = None
     """Left out, it is the family's own prompts, or the empty prompt for a model that takes none."""
     output: Name
 
     text_encoder: Annotated[tuple[Name, ...], repeated(1)] = ()
     vae: Name | None = None
+    loras: Annotated[dict[Name, Strength], BeforeValidator(_as_strengths)] = {}
+    clip_skip: int | None = Field(None, ge=-24, le=24)
+    check_teacher: bool = True
     task: Annotated[Task, Word] = "text"
     control: Name | None = None
     shift: float | None = Field(None, gt=0, le=100)
     from_scratch: bool = False
 
     resolution: int = Field(1024, ge=16, le=4096, multiple_of=16)
+    sizes: Annotated[tuple[Annotated[tuple[Side, Side], BeforeValidator(_as_size)], ...], repeated(1)] = Field(
+        (), max_length=64
+    )
     aspect_buckets: bool = True
     frames: int = Field(1, ge=1, le=257)
     negative_prompt: str = ""
@@ -70,6 +100,16 @@ class Config(BaseModel):
 
     @model_validator(mode="after")
     def _check_combinations(self) -> "Config":
+        if self.model is None and self.workflow is None:
+            raise ValueError(f"model: missing. {REQUIRED}")
+        if self.model and self.workflow:
+            raise ValueError("model: the workflow names the model. Keep one of the two keys")
+        if self.clip_skip == 0:
+            raise ValueError("clip_skip: 1 is the last layer and 2 the one before it, so 0 names none")
+        if self.from_scratch and (self.workflow or self.loras):
+            raise ValueError("from_scratch: it has no teacher, so workflow and loras have no effect. Remove them")
+        if self.task == "edit" and (self.from_scratch or self.method == "flow"):
+            raise ValueError("task: edit learns from the teacher's edits, so it needs method shortcut or flash")
         if self.guidance[0] > self.guidance[1]:
             raise ValueError(f"guidance: give the lower scale first, not {list(self.guidance)}")
         if self.from_scratch and self.method == "flash":
@@ -96,8 +136,7 @@ class Config(BaseModel):
     def with_defaults(self, family_defaults: dict[str, Any]) -> "Config":
         """Refuses the user's keys that have no effect, and fills those left out with what suits the family."""
         chosen, applying = self.model_dump(exclude_unset=True), self.flat()
-        # The preset shortcut_paper sets this, and `targets: rollouts` may be laid over a preset.
-        unused = [key for key in chosen if key not in applying and (key, chosen[key]) != ("consistency_share", "0.25")]
+        unused = [key for key in chosen if key not in applying]
         if unused:
             recipe = ", ".join(f"{key}: {applying[key]}" for key in ("method", "targets") if key in applying)
             recipe += ", from_scratch: true" if self.from_scratch else ""
@@ -109,13 +148,26 @@ KEYS = (*Config.model_fields, *OBJECTIVE_KEYS)
 # Keys that may change when a run resumes. Files are compared by content, so their paths are free too.
 FREE_ON_RESUME = frozenset(
     {"output", "cache", "device", "gradient_checkpointing", "save_every", "preview_every", "report_samples"}
-    | {"clip_model", "model", "text_encoder", "vae", "control", "data"}
+    | {
+        "clip_model",
+        "model",
+        "text_encoder",
+        "vae",
+        "control",
+        "data",
+        "workflow",
+        "loras",
+        "clip_skip",
+        "check_teacher",
+    }
 )
 
 
 def _explain_unknown(key: str) -> str:
     known = [*KEYS, "preset"]
     other_trainers = {"learning_rate": "lr", "network_dim": "rank", "max_train_steps": "steps", "cfg": "guidance"}
+    other_trainers |= dict.fromkeys(("width", "height", "size"), "sizes") | {"lora": "loras", "checkpoint": "model"}
+    other_trainers |= dict.fromkeys(("sample_prompts", "prompts", "prompt"), "data")
     nearest = other_trainers.get(key) or next(iter(difflib.get_close_matches(key.lower(), known, 1, 0.5)), None)
     return f"{key}: unknown key. " + (f"Did you mean {nearest}?" if nearest else f"Keys: {', '.join(known)}.")
 
@@ -125,7 +177,7 @@ def _explain(problem: Any) -> str:
         return f"{problem['ctx']['error']}."
     key = problem["loc"][0]
     if problem["type"] == "missing" and len(problem["loc"]) == 1:
-        return f"{key}: missing. A config needs method, model and output."
+        return f"{key}: missing. {REQUIRED}."
     return f"{key}: {problem['msg']}, not {problem['input']!r}."
 
 

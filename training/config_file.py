@@ -106,4 +106,5 @@ def build_config(values: dict[str, Any]) -> Config:
     config = parse_config(preset | values)
     if config.method != preset["method"]:
         raise FewStepError(f"preset: {name} is for method {preset['method']}, not {config.method}.")
-    return config
+    # Laid over a preset, `targets` or `from_scratch` can leave some of its keys with no effect.
+    return parse_config({key: value for key, value in preset.items() if key in config.flat()} | values)

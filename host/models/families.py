@@ -1,5 +1,6 @@
 """The model families. Supporting another means adding a row."""
 
+import re
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -26,6 +27,12 @@ class Family:
     own_prompts: str | None = None
     """A file in the demo's folder, for a model that knows no other prompts."""
 
+    system_prompt: str | None = None
+    """The choice on Lumina2's text node, whose words go before each prompt."""
+    takes_references: bool = False
+    edit_node: str | None = None
+    """The text node that shows the reference pictures to the text encoder too."""
+
     resolution: int = 1024
     fixed_resolution: bool = False
     latent_scale: int
@@ -37,6 +44,8 @@ class Family:
     token_multiple: str | None = None
     """The network's attribute that holds the multiple to which it pads its image tokens."""
 
+    input_channels: str | None = None
+    """The config's key for them, where models that take more than the latent pass for this family."""
     embedder: str
     """The module whose output is the timestep embedding."""
     blocks: tuple[str, ...]
@@ -44,6 +53,8 @@ class Family:
     tap: Tap
     attention_layers: str = "attn|attention"
     """A pattern for the layers of `lora_layers: attention`."""
+    frozen_layers: str | None = None
+    """A pattern for layers that get no LoRA, since ComfyUI runs them outside the model's call."""
     zero_init_layers: str = "adaLN_modulation|final_layer|proj_out"
     """A pattern for the layers that start at zero when training from scratch."""
     adds_in_place: bool = False
@@ -51,16 +62,28 @@ class Family:
     skip_readers: tuple[str, ...] = ()
     """Class names of the modules that read a skip connection, to which a ControlNet later adds in place."""
 
+    linear_shift: bool = False
+    """Whether its templates shift it with ModelSamplingAuraFlow, though its own schedule keeps a logarithm."""
+    embeds_guidance: bool = False
+    """Read from the file: the model takes its guidance as an input, and needs no negative prompt."""
     guidance: tuple[float, float]
     """The default range of a Shortcut adapter's slider."""
     usual_guidance: float
     defaults: dict[str, Any] = field(default_factory=dict)
     """Config keys whose default differs for this family."""
+    variants: dict[str, dict[str, Any]] = field(default_factory=dict)
+    """Changes to this row, by a pattern in the file's name, for releases whose weights have the same shapes."""
+    experts: str | None = None
+    """A pattern for the names of files that each know only part of the schedule."""
 
     @property
     def is_video(self) -> bool:
         return self.time_scale > 1
 
+
+_UNGUIDED: dict[str, Any] = {"guidance": (1, 1), "usual_guidance": 1}
+_LARGE: dict[str, Any] = {"fp8_base": True, "rank": 16}
+_EDITING: dict[str, Any] = {"defaults": _LARGE | {"task": "edit"}}
 
 _SD15 = Family(
     name="SD1.5",
@@ -120,6 +143,7 @@ _FLUX = Family(
     clip_type="FLUX",
     latent_scale=8,
     patch_size=2,
+    input_channels="in_channels",
     embedder="time_in",
     blocks=("DoubleStreamBlock", "SingleStreamBlock"),
     tap=Tap("double_blocks", depth=1, output=0),
@@ -127,12 +151,15 @@ _FLUX = Family(
     adds_in_place=True,
     guidance=(2, 5),
     usual_guidance=3.5,
-    defaults={"fp8_base": True, "rank": 16},
+    defaults=_LARGE,
+    takes_references=True,
+    variants={"kontext": _EDITING | {"usual_guidance": 2.5}},
 )
 _LUMINA = Family(
     name="Lumina2",
     configs=("Lumina2",),
     clip_type="LUMINA2",
+    system_prompt="superior",
     latent_scale=8,
     patch_size=2,
     token_multiple="pad_tokens_multiple",
@@ -154,7 +181,11 @@ _QWEN_IMAGE = Family(
     adds_in_place=True,
     guidance=(2, 5),
     usual_guidance=3,
-    defaults={"fp8_base": True, "rank": 16},
+    linear_shift=True,
+    defaults=_LARGE,
+    takes_references=True,
+    edit_node="TextEncodeQwenImageEdit",
+    variants={"edit": _EDITING, r"edit.*2[5-9][01]\d": {"edit_node": "TextEncodeQwenImageEditPlus"}},
 )
 _WAN = Family(
     name="Wan",
@@ -164,12 +195,27 @@ _WAN = Family(
     latent_scale=8,
     time_scale=4,
     patch_size=2,
+    input_channels="in_dim",
     embedder="time_embedding",
     blocks=("WanAttentionBlock",),
     tap=Tap("blocks", depth=0.5),
     guidance=(3, 7),
     usual_guidance=6,
     defaults={"frames": 33, "report_samples": 0},
+    experts="(high|low).?noise",
+)
+_ANIMA = Family(
+    name="Anima",
+    configs=("Anima",),
+    clip_type="STABLE_DIFFUSION",
+    latent_scale=8,
+    patch_size=2,
+    embedder="t_embedding_norm",
+    blocks=("Block",),
+    tap=Tap("blocks", depth=0.5),
+    frozen_layers="llm_adapter",
+    guidance=(3, 6),
+    usual_guidance=4,
 )
 _DEMO: dict[str, Any] = {
     "resolution": 112,
@@ -201,11 +247,41 @@ FAMILIES = (
     _SD3,
     _AURAFLOW,
     _FLUX,
-    replace(_FLUX, name="Flux schnell", configs=("FluxSchnell",), guidance=(1, 1), usual_guidance=1),
+    replace(_FLUX, name="Flux schnell", configs=("FluxSchnell",), takes_references=False, variants={}, **_UNGUIDED),
+    replace(
+        _FLUX,
+        name="Flux.2",
+        configs=("Flux2",),
+        clip_type="FLUX2",
+        latent_scale=16,
+        patch_size=1,
+        usual_guidance=4,
+        variants={"^(?!.*base).*klein": _UNGUIDED},
+    ),
+    replace(
+        _FLUX,
+        name="Chroma",
+        configs=("Chroma",),
+        clip_type="CHROMA",
+        input_channels=None,
+        embedder="distilled_guidance_layer",
+        linear_shift=True,
+        takes_references=False,
+        variants={"flash": _UNGUIDED},
+    ),
     _LUMINA,
-    replace(_LUMINA, name="Z-Image", configs=("ZImage",), guidance=(1, 1), usual_guidance=1),
+    replace(
+        _LUMINA,
+        name="Z-Image",
+        configs=("ZImage",),
+        system_prompt=None,
+        guidance=(3, 5),
+        variants={"turbo|zit|distil": _UNGUIDED},
+    ),
     _QWEN_IMAGE,
+    _ANIMA,
     _WAN,
+    replace(_WAN, name="Wan 2.2 5B", configs=("WAN22_T2V",), resolution=960, latent_scale=16, usual_guidance=5),
     replace(
         _SD15,
         name="cifar10",
@@ -230,6 +306,14 @@ def family_of(patcher: Any) -> Family:
     if "gguf" in type(patcher).__name__.lower():
         raise FewStepError("GGUF models are not supported. Load the model from a .safetensors file; fp8 ones work.")
     return family_named(type(patcher.model.model_config).__name__)
+
+
+def family_of_file(config: Any, file_name: str) -> Family:
+    family = family_named(type(config).__name__)
+    for pattern, changes in family.variants.items():
+        if re.search(pattern, file_name, re.IGNORECASE):
+            family = replace(family, **changes)
+    return replace(family, embeds_guidance=bool(config.unet_config.get("guidance_embed")))
 
 
 def family_named(config: str) -> Family:

@@ -11,8 +11,10 @@ from .families import Family
 
 
 def embedding_width(diffusion_model: nn.Module, family: Family) -> int:
-    layers: Iterator[Any] = diffusion_model.get_submodule(family.embedder).modules()
-    return [layer.out_features for layer in layers if hasattr(layer, "out_features")][-1]
+    embedder: Any = diffusion_model.get_submodule(family.embedder)
+    widths = [layer.out_features for layer in embedder.modules() if hasattr(layer, "out_features")]
+    # Without a linear layer it is a norm.
+    return widths[-1] if widths else len(embedder.weight)
 
 
 def takes_guidance(model: Any) -> bool:
@@ -30,7 +32,8 @@ def adding_to_timestep(diffusion_model: nn.Module, family: Family, offset: Tenso
         elif len(output) > len(rows):
             # The extra rows embed timestep zero for reference images, which do not move.
             rows = torch.cat([rows, torch.zeros_like(output[len(rows) :])])
-        return output + rows
+        # Some embedders give each image several vectors.
+        return output + (rows[:, None] if output.ndim == 3 else rows)
 
     handle = diffusion_model.get_submodule(family.embedder).register_forward_hook(add)
     try:

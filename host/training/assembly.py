@@ -18,6 +18,7 @@ from ...training.objectives import build_objective
 from ...training.optimizers import Ema
 from ...training.trainer import Trainer
 from ..models import demo
+from ..models.model_schedule import prediction_type
 from .base import Base
 from .batches import Collator
 from .denoiser import ComfyDenoiser
@@ -41,11 +42,13 @@ class Training:
             family=self.base.family.name,
             fingerprint=self.base.fingerprint,
             placement=self.net.placement,
-            shift=config.shift,
+            shift=self.base.shift,
             guidance=config.guidance,
             default_guidance=self.plan.usual_guidance,
             negative_prompt=config.negative_prompt,
             task=config.task,
+            prediction=prediction_type(self.base.model.model_sampling),
+            loras=self.plan.files.loras,
         )
         with self.trainer.ema.applied():
             write_adapter(folder / ADAPTER_NAME, self.net.export(), info)

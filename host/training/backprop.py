@@ -1,9 +1,11 @@
 """What ComfyUI's inference-only modules need before gradients can flow through them."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Any
 
 import torch
+from einops import rearrange
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
@@ -23,6 +25,25 @@ def protect_from_in_place_adds(diffusion_model: nn.Module, family: Family, has_c
         reads_skip = type(module).__name__ in family.skip_readers
         if (family.adds_in_place and isinstance(module, nn.LayerNorm)) or (has_control and reads_skip):
             module.register_forward_pre_hook(_copy_input)
+
+
+def unfuse_rotary_kernels(diffusion_model: nn.Module) -> None:
+    """Anima's attention norms and rotates in one kernel, which has no backward pass. Given no angles, it only norms."""
+
+    def project(fused: Callable[..., Any], *args: Any, rope_emb: Tensor | None = None, **kwargs: Any) -> Any:
+        query, key, value = fused(*args, **kwargs)
+        return (query, key, value) if rope_emb is None else (_rotated(query, rope_emb), _rotated(key, rope_emb), value)
+
+    modules: Iterator[Any] = diffusion_model.modules()
+    for module in modules:
+        if hasattr(module, "compute_qkv") and module.is_selfattn:
+            module.compute_qkv = partial(project, module.compute_qkv)
+
+
+def _rotated(heads: Tensor, matrices: Tensor) -> Tensor:
+    """Each channel of a head's first half turns with its partner in the second, by its own 2x2 matrix."""
+    pairs = rearrange(heads.float(), "... (half c) -> ... c 1 half", half=2)
+    return rearrange((matrices * pairs).sum(-1), "... c half -> ... (half c)").to(heads.dtype)
 
 
 def checkpoint_blocks(

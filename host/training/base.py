@@ -1,21 +1,28 @@
 """Loads the base model that a run trains on, with its encoders and its control model."""
 
+import hashlib
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import comfy.model_management
+import comfy.utils
 import torch
 from torch import Tensor
 
+from ...errors import FewStepError
 from ...files import digest_files
 from ...training.config import Config
 from ...training.torch_internals import has_native_bf16
 from ..models.families import Family
 from ..models.fingerprint import take_fingerprint
-from ..models.loading import load_control
-from ..models.model_schedule import shifted
+from ..models.loading import embedding_folders, load_control
+from ..models.model_schedule import own_shift, shift_between, shifted
 from .conditioning import ComfyEncoder, require_task_fits
 from .plan import Plan
+
+# An adapter's shift is above 0, and the logarithm of no shift is 0.
+LEAST_SHIFT = 1e-9
 
 
 @dataclass(frozen=True)
@@ -29,6 +36,8 @@ class Base:
     """What it computes in, which with `fp8_base` is not what it is stored in."""
     fingerprint: dict[str, list[float]]
     digests: dict[str, str]
+    shift: float | None
+    """What the adapter brings to sampling, in the units of `shifted`. None for the model's own."""
 
     @torch.no_grad()
     def decode(self, latents: Tensor) -> Tensor:
@@ -52,18 +61,52 @@ def load_base(plan: Plan, device: torch.device) -> Base:
     storage = torch.float32 if config.from_scratch else torch.float8_e4m3fn if config.fp8_base else dtype
     patcher = files.load_model(storage)
     model = patcher.model
-    require_task_fits(model, config)
+    require_task_fits(model, plan.family, config)
+    own, sampling = model.model_sampling, patcher.get_model_object("model_sampling")
+    shift = shift_between(own, sampling)
     if config.shift is not None:
-        model.model_sampling = shifted(model.model_sampling, config.shift)
+        # A save holds the schedule's own units, which some runs of format 1 also typed.
+        is_saved = plan.saved.get("shift") == config.shift
+        shift = config.shift if is_saved else own_shift(own, plan.family, config.shift)
+        sampling = shifted(own, shift)
+    if shift is not None:
+        if not 0 <= shift <= 100:
+            raise FewStepError(f"shift: an adapter for {plan.family.name} cannot hold this one. Use one from 1 to 100.")
+        shift = max(shift, LEAST_SHIFT)
+    # Of the weights without their LoRAs, as the loaders take it.
+    fingerprint = {} if config.from_scratch else take_fingerprint(patcher)
+    control = load_control(plan.control, patcher) if plan.control else None
+    _merge_patches(patcher, device)
+    model.model_sampling = sampling
     digests = files.digests() | ({"control": digest_files(plan.control)} if plan.control else {})
-    version = "demo" if files.architecture else f"{digests['text_encoder']} {digests['vae']}"
+    version = "demo" if files.architecture else f"{digests['text_encoder']} {digests['vae']} {_embeddings_stamp()}"
     return Base(
         model=model,
         family=plan.family,
-        fingerprint={} if config.from_scratch else take_fingerprint(patcher),
-        control=load_control(plan.control, patcher) if plan.control else None,
-        encoder=ComfyEncoder(lambda: files.load_clip(plan.family), files.load_vae, model, version, dtype),
+        fingerprint=fingerprint,
+        control=control,
+        encoder=ComfyEncoder(plan, model, version, dtype),
         device=device,
         dtype=dtype,
         digests=digests,
+        shift=shift,
     )
+
+
+@torch.no_grad()
+def _merge_patches(patcher: Any, device: torch.device) -> None:
+    """Writes LoRAs and merges into the weights for good, as ComfyUI does for a sampling, and keeps no second copy."""
+    # Load Checkpoint may have put it on the card, which the text encoder needs first.
+    comfy.model_management.unload_all_models()
+    for key in list(patcher.patches):
+        patcher.patch_weight_to_device(key, device)
+        del patcher.patches[key], patcher.backup[key]
+        weight = comfy.utils.get_attr(patcher.model, key)
+        weight.data = weight.data.cpu()
+
+
+def _embeddings_stamp() -> str:
+    """Any prompt may name an embedding, so what is cached depends on them all."""
+    files = [path for folder in embedding_folders() for path in sorted(Path(folder).rglob("*")) if path.is_file()]
+    stamps = [(path.name, path.stat().st_size, path.stat().st_mtime_ns) for path in files]
+    return hashlib.sha256(repr(stamps).encode()).hexdigest()[:16]

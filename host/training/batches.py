@@ -17,8 +17,12 @@ def open_dataset(
     config: Config, base: Base, cache: Path, confine_to: Path | None = None, quiet: bool = False
 ) -> Dataset:
     """Checked, and not yet encoded."""
-    dataset = Dataset(config, cache, base.encoder.version)
-    dataset.check(confine_to, quiet=quiet)
+    dataset = Dataset(config, cache, base.encoder.version, config.sizes)
+    try:
+        dataset.check(confine_to, quiet=quiet)
+    except BaseException:
+        dataset.close()
+        raise
     return dataset
 
 
@@ -31,9 +35,10 @@ class Collator:
         model, family = self.base.model, self.base.family
         rows, latents, negative = [], [], self._text(self.config.negative_prompt)
         for caption, size, pictures in map(self.dataset.item, numbers):
-            shape = tuple(pictures["latent"].shape) if pictures else self._empty_shape(size)
+            latent = pictures.get("latent")
+            shape = tuple(latent.shape) if latent is not None else self._empty_shape(size)
             rows.append(make_row(model, family, self._text(caption), negative, pictures, shape))
-            latents += [pictures["latent"]] if pictures else []
+            latents += [] if latent is None else [latent]
         data = model.process_latent_in(torch.cat(latents)).to(self.base.device, non_blocking=True) if latents else None
         return Batch(rows, (len(rows), *shape[1:]), data)
 

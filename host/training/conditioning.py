@@ -15,8 +15,12 @@ from torch.nn import functional
 from ...errors import FewStepError
 from ...training.config import Config
 from ..models.families import Family
+from ..models.prompts import encode_instruction, encode_prompt
+from .plan import Plan
 
 Tensors = dict[str, Tensor]
+# Prefixes among an edit's encodings.
+REFERENCE, POSITIVE, NEGATIVE = "reference/", "positive/", "negative/"
 
 
 def extra_channels(model: Any) -> int:
@@ -25,15 +29,20 @@ def extra_channels(model: Any) -> int:
     return config["in_channels"] - config["out_channels"] if "model_channels" in config else 0
 
 
-def require_task_fits(model: Any, config: Config) -> None:
+def require_task_fits(model: Any, family: Family, config: Config) -> None:
     kinds = {0: "an ordinary model", 3: "the x4 upscaler", 4: "an image-conditioned model", 5: "an inpainting model"}
     allowed = {
-        0: ("text", "inpaint", "canny", "depth"),
+        0: ("text", "inpaint", "canny", "depth", "edit"),
         3: ("upscale",),
         4: ("face_swap",),
         5: ("inpaint", "face_swap"),
     }
-    channels = extra_channels(model)
+    channels, taken = extra_channels(model), model.model_config.unet_config.get(family.input_channels, 0)
+    if taken > model.latent_format.latent_channels:
+        raise FewStepError(
+            f"model: it takes {taken} channels, so it is an image-to-video or control model, which cannot be trained. "
+            "Use the family's text-to-image or text-to-video model."
+        )
     if config.task not in allowed[channels]:
         raise FewStepError(
             f"task: this is {kinds[channels]}, which can learn {' or '.join(allowed[channels])}, not {config.task}."
@@ -43,19 +52,19 @@ def require_task_fits(model: Any, config: Config) -> None:
 class ComfyEncoder:
     """Loads the text encoder and the VAE only if the cache lacks something."""
 
-    def __init__(
-        self, load_clip: Callable[[], Any], load_vae: Callable[[], Any], model: Any, version: str, dtype: torch.dtype
-    ) -> None:
-        self.load_clip, self.load_vae, self.model, self.dtype = load_clip, load_vae, model, dtype
-        self.version = f"{version} {dtype} {extra_channels(model)}"
+    def __init__(self, plan: Plan, model: Any, version: str, dtype: torch.dtype) -> None:
+        self.plan, self.model, self.dtype = plan, model, dtype
+        family, negative = plan.family, plan.config.negative_prompt
+        reading = plan.files.clip_type, family.edit_node, family.system_prompt and (family.system_prompt, negative)
+        self.version = f"{version} {dtype} {extra_channels(model)} {reading}"
 
     @cached_property
     def clip(self) -> Any:
-        return self.load_clip()
+        return self.plan.files.load_clip(self.plan.family)
 
     @cached_property
     def vae(self) -> Any:
-        return self.load_vae()
+        return self.plan.files.load_vae()
 
     def require_vae(self) -> None:
         """Previews need it hours from now, even with prompts alone, so a missing or wrong one must fail early."""
@@ -72,7 +81,22 @@ class ComfyEncoder:
 
     @torch.no_grad()
     def encode_text(self, caption: str) -> Tensors:
-        [(embedding, extras)] = self.clip.encode_from_tokens_scheduled(self.clip.tokenize(caption))
+        is_negative = caption == self.plan.config.negative_prompt
+        return self._tensors(encode_prompt(self.clip, self.plan.family, caption, is_negative))
+
+    @torch.no_grad()
+    def encode_edit(self, pictures: Tensors, instruction: str) -> Tensors:
+        """The references, and where the text encoder sees them too, both prompts as it reads them beside these."""
+        references = list(pictures.values())
+        encoded = {f"{REFERENCE}{number}": self._latent(picture) for number, picture in enumerate(references)}
+        if node := self.plan.family.edit_node:
+            for prefix, text in ((POSITIVE, instruction), (NEGATIVE, self.plan.config.negative_prompt)):
+                conditioning = encode_instruction(self.clip, node, text, [picture[None] for picture in references])
+                encoded |= {prefix + name: value for name, value in self._tensors(conditioning).items()}
+        return encoded
+
+    def _tensors(self, conditioning: Any) -> Tensors:
+        [(embedding, extras)] = conditioning
         tensors = {name: value for name, value in extras.items() if isinstance(value, Tensor)}
         return {"cross_attn": embedding.to(self.dtype), **tensors}
 
@@ -119,7 +143,7 @@ def _fit_into_mask(face: Tensor, mask: Tensor) -> Tensor:
 
 @dataclass
 class Row:
-    """One image's keyword arguments for `apply_model`, each tensor with a batch of one."""
+    """One image's keyword arguments for `apply_model`, each tensor with a batch of one. References are a list."""
 
     inputs: dict[str, Any]
     make_negative: Callable[[], dict[str, Any]]
@@ -129,7 +153,7 @@ class Row:
     signature: tuple = field(init=False)
 
     def __post_init__(self) -> None:
-        self.signature = tuple((name, getattr(value, "shape", value)) for name, value in self.inputs.items())
+        self.signature = tuple((name, _shape_of(value)) for name, value in self.inputs.items())
 
     @cached_property
     def negative(self) -> "Row":
@@ -139,11 +163,22 @@ class Row:
         return row
 
 
+def _shape_of(value: Any) -> Any:
+    return tuple(map(_shape_of, value)) if isinstance(value, list) else getattr(value, "shape", value)
+
+
+def _under(prefix: str, tensors: Tensors) -> Tensors:
+    return {name.removeprefix(prefix): tensors[name] for name in sorted(tensors) if name.startswith(prefix)}
+
+
 def make_row(
     model: Any, family: Family, text: Tensors, negative: Tensors, pictures: Tensors, shape: tuple[int, ...]
 ) -> Row:
     """`shape` is the latent's, with a batch of one."""
-    task = {name: value for name, value in pictures.items() if name.startswith("concat_")}
+    task: dict[str, Any] = {name: value for name, value in pictures.items() if name.startswith("concat_")}
+    if references := _under(REFERENCE, pictures):
+        task["reference_latents"] = list(references.values())
+        text, negative = _under(POSITIVE, pictures) or text, _under(NEGATIVE, pictures) or negative
     mask = pictures["mask"].float() if "mask" in pictures else None
     kept = None
     if mask is not None and extra_channels(model) == 5:

@@ -20,7 +20,7 @@ from ...training.contract import Role, pick
 from ..models.families import Family
 from ..models.model_schedule import placement_for, schedule_of
 from ..models.step_hook import adding_to_timestep, embedding_width, takes_guidance
-from .backprop import checkpoint_blocks, protect_from_in_place_adds
+from .backprop import checkpoint_blocks, protect_from_in_place_adds, unfuse_rotary_kernels
 from .conditioning import Row
 from .features import hidden_states
 from .roles import LoraRoles, WholeModel
@@ -59,6 +59,7 @@ class ComfyDenoiser:
             else LoraRoles(network, family, trained, config.rank, config.lora_layers)
         )
         protect_from_in_place_adds(network, family, control is not None)
+        unfuse_rotary_kernels(network)
         if config.gradient_checkpointing:
             checkpoint_blocks(network, family, lambda: self.roles.active, self.roles.switch_to)
 
@@ -112,12 +113,7 @@ class ComfyDenoiser:
         call_level: Tensor | None = None,
     ) -> Tensor:
         self.roles.switch_to(role)
-        inputs = {
-            name: self._on_device(torch.cat([row.inputs[name] for row in group]))
-            if isinstance(value, Tensor)
-            else value
-            for name, value in group[0].inputs.items()
-        }
+        inputs = {name: self._collated([row.inputs[name] for row in group]) for name in group[0].inputs}
         if self.takes_guidance and guidance is not None:
             inputs["guidance"] = self._on_device(guidance)
         with torch.autocast(self.device.type, self.dtype) if self.dtype == torch.bfloat16 else nullcontext():
@@ -128,6 +124,11 @@ class ComfyDenoiser:
                 x, level = as_if_at(x, level, call_level), call_level
             options = self._options(x)
             return self.model.apply_model(*self._in_comfyui_terms(x, level), transformer_options=options, **inputs)
+
+    def _collated(self, values: Sequence[Any]) -> Any:
+        if isinstance(values[0], list):
+            return [self._collated(references) for references in zip(*values, strict=True)]
+        return self._on_device(torch.cat(list(values))) if isinstance(values[0], Tensor) else values[0]
 
     def _in_comfyui_terms(self, x: Tensor, level: Tensor) -> tuple[Tensor, Tensor]:
         return x * per_row(self.schedule.input_scale(level), x), self._on_device(self.schedule.to_sigma(level))

@@ -52,10 +52,12 @@ def hidden_states(network: nn.Module, family: Family, x: Tensor, forward: Callab
 def _as_grid(hidden: Tensor, x: Tensor, network: nn.Module, family: Family) -> Tensor:
     if hidden.ndim == 4:
         return rearrange(hidden, "b c h w -> b c 1 h w")
+    if hidden.ndim == 5:
+        return rearrange(hidden, "b t h w c -> b c t h w")
     frames = x.shape[2] if x.ndim == 5 else 1
     height, width = (math.ceil(side / family.patch_size) for side in x.shape[-2:])
     count = frames * height * width
     multiple = getattr(network, family.token_multiple, None) if family.token_multiple else None
-    # Image tokens come after any text tokens, and before any padding.
-    first = hidden.shape[1] - (-count % (multiple or 1)) - count
+    # Image tokens come after any text tokens, and before any padding. In a stream of their own, references follow.
+    first = 0 if family.tap.output is not None else hidden.shape[1] - (-count % (multiple or 1)) - count
     return rearrange(hidden[:, first : first + count], "b (t h w) c -> b c t h w", h=height, w=width)

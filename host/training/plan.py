@@ -1,15 +1,23 @@
 """Finds a config's files, and completes it with the defaults of their family. Loads no weights."""
 
+import json
+import re
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from ...errors import FewStepError
+from ...files import read_metadata
 from ...training.config import Config
 from ...training.data.sources import DEFAULT_PROMPTS
+from ...training.saves import METADATA_KEY, STATE_NAME
 from ..models import demo
 from ..models.families import Family
 from ..models.loading import ModelFiles, find_file
+from ..models.teacher import Teacher
+from ..models.workflow import Workflow, open_workflow
+
+SQUARE_KEYS = {"resolution", "aspect_buckets"}
 
 
 @dataclass(frozen=True)
@@ -17,8 +25,10 @@ class Plan:
     config: Config
     """Complete: nothing changes it after this."""
     family: Family
-    files: ModelFiles
+    files: Teacher
     control: Path | None
+    saved: dict[str, Any]
+    """The settings of the run that this one resumes, if any."""
 
     @property
     def usual_guidance(self) -> float:
@@ -36,15 +46,64 @@ def family_defaults(family: Family, config: Config) -> dict[str, Any]:
         defaults["guidance"] = family.guidance
     elif config.method == "flash" and family.usual_guidance > 1:
         # A Flash student is not told the scale, so a wide range would only blur its target.
-        defaults["guidance"] = (0.75 * family.usual_guidance, 1.25 * family.usual_guidance)
+        defaults["guidance"] = (max(1, 0.75 * family.usual_guidance), min(30, 1.25 * family.usual_guidance))
     return defaults
 
 
+def workflow_defaults(workflow: Workflow, config: Config) -> dict[str, Any]:
+    defaults: dict[str, Any] = {"negative_prompt": workflow.negative_prompt}
+    if workflow.size and not config.model_fields_set & SQUARE_KEYS:
+        defaults["sizes"] = [workflow.size]
+    return defaults
+
+
+def saved_settings(config: Config) -> dict[str, Any]:
+    try:
+        return json.loads(read_metadata(config.folder / STATE_NAME)[METADATA_KEY])["identity"]
+    except (FewStepError, KeyError, ValueError):  # There is none, or resuming will explain what is wrong with it.
+        return {}
+
+
 def plan_run(config: Config, files: ModelFiles | None = None) -> Plan:
-    files = files or ModelFiles.find(config.model, config.text_encoder, config.vae, config.from_scratch)
+    """`files` take the place of those that the config names."""
+    keys = config.model, config.workflow, config.text_encoder, config.vae, config.from_scratch
+    workflow = Workflow(Teacher.of(files)) if files else open_workflow(*keys)
+    teacher = workflow.teacher.styled(config.loras, config.clip_skip)
     control = find_file("control", config.control, "controlnet") if config.control else None
-    family = files.peek_family(for_training=True)
-    config = config.with_defaults(family_defaults(family, config))
+    family, typed = workflow.family(for_training=True), config.model_fields_set
+    if config.sizes and (idle := sorted(typed & SQUARE_KEYS)):
+        raise FewStepError(f"{idle[0]}: has no effect beside sizes. Remove the key.")
+    saved = saved_settings(config)
+    # A file's name can decide these, and renaming it must not end the run.
+    kept = {key: saved[key] for key in ("guidance", "task") if key in saved and workflow.cfg is None}
+    config = config.with_defaults(family_defaults(family, config) | workflow_defaults(workflow, config) | kept)
+    _require_suits_family(config, family)
+    # A saved run has to keep the negative prompt that it began with.
+    if "negative_prompt" in typed and not saved:
+        _require_negative_acts(config, family)
+    if config.check_teacher and family.experts and (path := teacher.files.model):
+        _require_whole_schedule(path, family.experts)
+    return Plan(config, family, teacher, control, saved)
+
+
+def _require_negative_acts(config: Config, family: Family) -> None:
+    if not config.negative_prompt or "caption_dropout" in config.flat():
+        return
+    if family.embeds_guidance:
+        raise FewStepError(f"negative_prompt: has no effect on {family.name}, which reads none. Remove the key.")
+    if config.guidance == (1, 1):
+        raise FewStepError("negative_prompt: has no effect at guidance 1. Remove the key, or raise guidance.")
+
+
+def _require_whole_schedule(path: Path, experts: str) -> None:
+    if re.search(experts, path.name, re.IGNORECASE):
+        raise FewStepError(
+            f"model: {path.name} is named as one expert of two, each of which knows only part of the schedule. "
+            "Use a model that is one file. If this is one, set check_teacher: false."
+        )
+
+
+def _require_suits_family(config: Config, family: Family) -> None:
     if not family.takes_prompts and (config.data or config.guidance != (1, 1)):
         raise FewStepError(f"data, guidance: the {family.name} model takes no prompt, and needs neither. Remove them.")
     if config.frames > 1 and not family.is_video:
@@ -53,4 +112,12 @@ def plan_run(config: Config, files: ModelFiles | None = None) -> Plan:
         raise FewStepError(f"frames: must be 1, {step + 1}, {2 * step + 1}, ... ({step}n + 1), not {config.frames}.")
     if family.fixed_resolution and config.resolution != family.resolution:
         raise FewStepError(f"resolution: the {family.name} model works at {family.resolution} only. Remove the key.")
-    return Plan(config, family, files, control)
+    for width, height in config.sizes:
+        if family.fixed_resolution and not width == height == family.resolution:
+            raise FewStepError(f"sizes: the {family.name} model works at {family.resolution} only. Remove the key.")
+        if width % family.latent_scale or height % family.latent_scale:
+            raise FewStepError(f"sizes: {family.name} needs multiples of {family.latent_scale}, not {width}x{height}.")
+    if config.task == "edit" and not family.takes_references:
+        raise FewStepError(
+            f"task: {family.name} takes no reference picture. Edit needs Flux Kontext, Flux.2 or Qwen-Image-Edit."
+        )

@@ -21,6 +21,7 @@ class LoraRoles:
             name
             for name, module in diffusion_model.named_modules()
             if isinstance(module, nn.Linear | nn.Conv2d)
+            and not (family.frozen_layers and re.search(family.frozen_layers, name))
             and (layers == "all" or re.search(family.attention_layers, name))
         ]
         config = LoraConfig(r=rank, lora_alpha=rank, target_modules="|".join(map(re.escape, targets)))

@@ -18,6 +18,8 @@ from ...evaluation.pictures import comparison_picture, steps_label
 from ...evaluation.report import write_report
 from ...files import PICTURE_NAME, REPORT_NAME, replacing
 from ...samplers.noise import Stream
+from ...training.config import Config
+from ...training.data.dataset import Dataset
 from ...training.data.order import Order
 from ...training.generate import generate
 from ...training.saves import History
@@ -30,6 +32,20 @@ COLUMNS = 4
 Sampler = tuple[Method | Literal["teacher"], int]
 
 
+def shown_batches(config: Config, dataset: Dataset) -> list[list[int]]:
+    return _batches(config, dataset, COLUMNS, 1)
+
+
+def scored_batches(config: Config, dataset: Dataset) -> list[list[int]]:
+    size = min(config.report_samples, config.batch_size)
+    return _batches(config, dataset, -(-config.report_samples // size), size) if size else []
+
+
+def _batches(config: Config, dataset: Dataset, count: int, size: int) -> list[list[int]]:
+    order = Order(list(dataset.buckets().values()), size, config.seed + 1)
+    return [order.items(number) for number in range(count)]
+
+
 class Validation:
     def __init__(self, training: Training) -> None:
         self.training, self.config = training, training.plan.config
@@ -39,7 +55,7 @@ class Validation:
         few_steps: list[Sampler] = [] if self.config.from_scratch else [("teacher", 4)]
         self.samplers: list[Sampler] = [self.best, *few_steps, *((method, steps) for steps in STUDENT_STEPS)]
         self._teacher_rows: dict[Sampler, list[Tensor]] = {}
-        self.columns = self._batches(COLUMNS, 1)
+        self.columns = shown_batches(self.config, training.dataset)
 
     def preview(self) -> Image.Image:
         rows = {}
@@ -51,6 +67,13 @@ class Validation:
                 self._teacher_rows[sampler] = row
             rows[_label(sampler)] = row
         return comparison_picture(rows, self._captions(self.columns))
+
+    def write_first_preview(self) -> None:
+        """Before any training, so that the user sees at once whether this is their model."""
+        path = self.config.folder / "previews" / f"{0:07}.png"
+        path.parent.mkdir(exist_ok=True)
+        with replacing(path) as scratch:
+            self.preview().save(scratch, "PNG")
 
     def write_report(self, history: History) -> Path:
         picture = self.preview()
@@ -65,11 +88,9 @@ class Validation:
         return path
 
     def _scores(self) -> tuple[dict[str, dict[str, float]], str]:
-        count = self.config.report_samples
-        if count < 2:
+        if self.config.report_samples < 2:
             return {}, "Not measured: report_samples is below 2."
-        size = min(count, self.config.batch_size)
-        batches = self._batches(-(-count // size), size)
+        batches = scored_batches(self.config, self.training.dataset)
         dino = Dino(judged_size(self.config.resolution), self.training.base.device)
         reference = dino.of_all(self._generate(self.best, batches, "reference"))
         scores: dict[str, dict[str, float]] = defaultdict(dict)
@@ -85,10 +106,6 @@ class Validation:
             f"FD-DINOv2 of {len(reference)} samples of training prompts, against as many of the first row's on other "
             "seeds. Lower is better. Few samples inflate every figure, so read each against the first row."
         )
-
-    def _batches(self, count: int, size: int) -> list[list[int]]:
-        order = Order(list(self.training.dataset.buckets().values()), size, self.config.seed + 1)
-        return [order.items(number) for number in range(count)]
 
     def _captions(self, batches: list[list[int]]) -> list[str]:
         return [self.training.dataset.item(number)[0] for numbers in batches for number in numbers]

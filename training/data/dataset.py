@@ -50,6 +50,8 @@ class Encoder(Protocol):
 
     def encode_pictures(self, pictures: Tensors) -> Tensors: ...
 
+    def encode_edit(self, pictures: Tensors, instruction: str) -> Tensors: ...
+
 
 class Missing(NamedTuple):
     """The captions or the images that the cache lacks: an item for each, and what encodes it and returns its bytes."""
@@ -116,6 +118,11 @@ class Dataset:
             )
         if self._one("SELECT count(DISTINCT content = '') FROM samples") > 1:
             raise FewStepError(f"data: {data} holds both images and a table of prompts. Name one of them as data.")
+        if not self.has_images and config.task == "edit":
+            raise FewStepError(
+                "data: task edit needs a folder of pictures to edit, each with its instruction in a .txt file of the "
+                "same name. To train this model on prompts alone, set task: text."
+            )
         if not self.has_images and (config.method == "flow" or config.from_scratch or config.task != "text"):
             raise FewStepError(
                 "data: method flow, from_scratch and every task but text need images, not prompts alone. "
@@ -174,7 +181,11 @@ class Dataset:
     def item(self, number: int) -> tuple[str, Size, Tensors]:
         """An item's caption, its size in pixels, and its encoded pictures."""
         caption, size, content, blobs = self._row(number)
-        return caption, size, self._read(self._picture_key(size, content), blobs["image"].name) if content else {}
+        return (
+            caption,
+            size,
+            self._read(self._picture_key(size, content, caption), blobs["image"].name) if content else {},
+        )
 
     def _add(self, sample: Sample) -> None:
         config = self.config
@@ -223,8 +234,9 @@ class Dataset:
     def _text_key(self, caption: str) -> str:
         return _digest(self.encoder_version, caption)
 
-    def _picture_key(self, size: Size, content: str) -> str:
-        return _digest(self.encoder_version, self.config.task, *size, content)
+    def _picture_key(self, size: Size, content: str, caption: str) -> str:
+        prompts = (caption, self.config.negative_prompt) if self.config.task == "edit" else ()
+        return _digest(self.encoder_version, self.config.task, *size, content, *prompts)
 
     @contextmanager
     def _keeping_work(self) -> Iterator[None]:
@@ -240,7 +252,7 @@ class Dataset:
             caption, size, content, _ = self._row(number)
             self._samples.execute(want, (self._text_key(caption), "captions", number))
             if content:
-                self._samples.execute(want, (self._picture_key(size, content), "images", number))
+                self._samples.execute(want, (self._picture_key(size, content, caption), "images", number))
         for label, encode in (("captions", self._encode_text), ("images", self._encode_image)):
             wanted = self._samples.execute("SELECT key, item FROM wanted WHERE label = ? ORDER BY item", (label,))
             checked = tqdm(wanted, f"Checking cached {label}", delay=1)
@@ -253,7 +265,7 @@ class Dataset:
         return self._store(self._text_key(caption), encoder.encode_text(caption), fault)
 
     def _encode_image(self, encoder: Encoder, number: int) -> int:
-        _, size, content, blobs = self._row(number)
+        caption, size, content, blobs = self._row(number)
         changed = f"{' or '.join(blob.name for blob in blobs.values())} changed or vanished after it was checked."
         try:
             opened = {kind: open_picture(blob) for kind, blob in blobs.items()}
@@ -261,9 +273,11 @@ class Dataset:
             raise FewStepError(f"{changed} Run again. ({error})") from error
         if _digest({kind: _pixels(picture) for kind, picture in opened.items()}) != content:
             raise FewStepError(f"{changed} Run again.")
-        encoded = encoder.encode_pictures(task_pictures(opened, size, self.config.task, content))
+        pictures = task_pictures(opened, size, self.config.task, content)
+        is_edit = self.config.task == "edit"
+        encoded = encoder.encode_edit(pictures, caption) if is_edit else encoder.encode_pictures(pictures)
         fault = f"The VAE gave NaN or infinite values for {blobs['image'].name}. Use another VAE, or remove the image."
-        return self._store(self._picture_key(size, content), encoded, fault)
+        return self._store(self._picture_key(size, content, caption), encoded, fault)
 
     def _store(self, key: str, tensors: Tensors, fault: str) -> int:
         tensors = {name: tensor.detach().cpu().contiguous().clone() for name, tensor in tensors.items()}

@@ -34,6 +34,7 @@ TASK_COMPANIONS = {
     "canny": ("control",),
     "depth": ("control",),
     "face_swap": ("mask", "face"),
+    "edit": ("face",),
 }
 TASKS_THAT_NEED_FILES = ("depth", "face_swap")
 
@@ -116,6 +117,6 @@ def task_pictures(opened: dict[str, Image.Image], size: Size, task: str, name: s
             pictures[kind] = fit(image, quarter)
         elif kind == "mask":
             pictures[kind] = random_mask(size, Stream("mask", name))
-        else:
+        elif kind == "control":
             pictures[kind] = canny_edges(pictures["image"])
     return pictures

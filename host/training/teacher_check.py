@@ -1,0 +1,43 @@
+"""Stops a run whose teacher does not denoise, before hours are spent on copying it."""
+
+import torch
+
+from ...errors import FewStepError
+from ...samplers.noise import Stream
+from ...samplers.schedule import velocity_to_data
+from ...training.contract import Batch, Denoiser
+
+# Ratios of noise to signal. Not the very top, where a healthy epsilon model's small error swamps its prediction.
+SIGMAS = (5.0, 1.5, 0.5)
+# An epsilon model that is read as a v model passes -0.25 at sigma 1.5. A true denoiser never passes less than 0.
+LEAST_PASSED = -0.12
+
+
+@torch.no_grad()
+def noise_passed(net: Denoiser, batch: Batch, sigma: float) -> float:
+    """The share of its input's noise that the teacher takes for the picture.
+
+    By Tweedie's formula it is the posterior variance over sigma squared, which for latents of unit variance is at
+    most 1 / (1 + sigma^2). A pair of opposite noises cancels whatever picture the teacher imagines.
+    """
+    level = torch.tensor([sigma / (1 + sigma)])
+    noise = Stream("teacher check").normal((1, *batch.shape[1:]), net.device)
+    up, down = (
+        velocity_to_data(x, net.velocity("teacher", x, level, batch.conditions[:1]), level)
+        for x in (noise * float(level), -noise * float(level))
+    )
+    return float(((up - down) * noise).mean() / (2 * sigma * noise.square().mean()))
+
+
+def require_denoises(net: Denoiser, batch: Batch, prediction: str) -> None:
+    for sigma in SIGMAS:
+        passed = noise_passed(net, batch, sigma)
+        # Halfway between the most that a true denoiser passes, and passing it all.
+        if not LEAST_PASSED <= passed <= (1 + 1 / (1 + sigma**2)) / 2:
+            found = f"it leaves {passed:.0%} of the noise in" if passed > 0 else "it takes out more noise than there is"
+            raise FewStepError(
+                f"The teacher does not denoise: at sigma {sigma:g} {found if passed == passed else 'it gives NaN'}. "
+                f"It was loaded with the prediction type {prediction}. If that is wrong, put a ModelSamplingDiscrete "
+                "node with the right one in the teacher's graph. Otherwise check the model file, the LoRAs' strengths "
+                "and any ModelSampling node. If it does draw well in KSampler, set check_teacher: false."
+            )
