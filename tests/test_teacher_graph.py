@@ -345,6 +345,12 @@ def test_the_real_teacher_passes_the_check_unless_it_is_misread(tmp_path):
         run.check_teacher(training)
 
 
+@pytest.mark.parametrize("name", ["sd15", "flux", "wan"])
+def test_random_weights_fail_the_check(name, make_training):
+    with pytest.raises(FewStepError, match="does not denoise"):
+        run.check_teacher(make_training(name))
+
+
 def test_a_wrecked_teacher_stops_the_run_before_step_1(models, tmp_path):
     with pytest.raises(FewStepError, match="does not denoise"):
         run.train(config(tmp_path, model="demo", loras={"demo_style.safetensors": 30}))
