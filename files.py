@@ -1,6 +1,7 @@
 """Files that are either whole or absent."""
 
 import hashlib
+import json
 import os
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
@@ -38,11 +39,18 @@ def replacing(path: Path) -> Iterator[Path]:
 
 
 def write_tensors(path: Path, tensors: dict[str, Tensor], metadata: dict[str, str]) -> None:
+    """The same contents always give the same bytes."""
     with replacing(path) as scratch:
         # Not save_file, which makes the file unreadable to other users, such as a ComfyUI service.
         scratch.write_bytes(
             save({name: value.detach().cpu().contiguous() for name, value in tensors.items()}, metadata)
         )
+        # safetensors writes metadata in a random order. The header is JSON, after its length in eight bytes.
+        with scratch.open("rb+") as file:
+            header = json.loads(file.read(int.from_bytes(file.read(8), "little")))
+            header["__metadata__"] = dict(sorted(metadata.items()))
+            file.seek(8)
+            file.write(json.dumps(header, separators=(",", ":"), ensure_ascii=False).encode())
 
 
 @contextmanager

@@ -13,6 +13,8 @@ balance: false
 critic: student
 dmd_power: 1
 huber: 0
+perceptual: 0
+placement: even
 saturation: 0
 optimizer: adamw
 lr: 1e-5

@@ -61,7 +61,7 @@ class RunFolder:
 
 
 def _is_same(other: Path, adapter: Path) -> bool:
-    """By their metadata, which holds a checksum of the weights, and is written in no fixed order."""
+    """By their metadata, which holds a checksum of the weights."""
     try:
         return read_metadata(other) == read_metadata(adapter)
     except FewStepError:

@@ -48,7 +48,7 @@ def resume(folder, settings, monkeypatch):
     assert states[0].keys() == {name for name in saved if not name.startswith("history/")}
     assert all(torch.equal(value, saved[name]) for name, value in states[0].items())
     resumed = read_tensors(folder / "state.safetensors")
-    assert resumed.keys() == saved.keys()
+    assert resumed.keys() - {"history/dmd"} == saved.keys()
     assert torch.equal(resumed["history/distil"][: int(saved["step"])], saved["history/distil"])
     return saved, resumed
 

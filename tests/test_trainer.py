@@ -25,7 +25,7 @@ from fewstep.host.sampling.pipeline import Pipeline
 from fewstep.host.training import run
 from fewstep.training import trainer
 from fewstep.training.config_file import build_config
-from fewstep.training.objectives.shortcut import RolloutShortcut
+from fewstep.training.objectives.distillation import Distillation
 from fewstep.training.saves import claim_folder
 from harness import COMFYUI, ROOT, run_trainer, trainer_command, wait_until
 from quick_runs import QUICK, saved_step, write_config
@@ -136,7 +136,7 @@ def test_a_changed_run_is_refused_with_the_difference(tmp_path):
     "failure", ["disk is full", "NaN or infinite at step 3", "(?s)Out of memory.*batch_size: 1 with accumulation: 4"]
 )
 def test_a_failure_is_explained_and_leaves_the_last_good_save(failure, tmp_path, monkeypatch):
-    backward = RolloutShortcut.backward
+    backward = Distillation.backward
 
     def write_half(path, content):
         path.write_text("half")
@@ -152,7 +152,7 @@ def test_a_failure_is_explained_and_leaves_the_last_good_save(failure, tmp_path,
             torch.empty(2**60, dtype=torch.uint8)
         return losses
 
-    monkeypatch.setattr(RolloutShortcut, "backward", failing)
+    monkeypatch.setattr(Distillation, "backward", failing)
     with pytest.raises(FewStepError, match=failure):
         train(tmp_path)
     assert saved_step(tmp_path) == 2
@@ -240,6 +240,7 @@ def test_the_logs_previews_and_report(tmp_path, monkeypatch):
     (tmp_path / "prompts.txt").write_text("<script>alert(1)</script> {{ 7 * 7 }}")
     settings = {
         "resolution": 64,
+        "check_teacher": False,
         "preview_every": 2,
         "report_samples": 8,
         "clip_model": write_clip_model(tmp_path / "clip"),
@@ -251,7 +252,7 @@ def test_the_logs_previews_and_report(tmp_path, monkeypatch):
     assert all(
         part in page for part in ("<th>FD-DINOv2", "<th>CLIP score", "Student, 2 steps", "<polyline", "data:image/png")
     )
-    assert sorted(path.name for path in (tmp_path / "run/previews").iterdir()) == ["0000002.png", "0000004.png"]
+    assert sorted(int(path.stem) for path in (tmp_path / "run/previews").iterdir()) == [0, 2, 4]
     board = EventAccumulator(str(tmp_path / "run/tensorboard")).Reload()
     assert [event.step for event in board.Scalars("distil")] == [1, 2, 3, 4]
 

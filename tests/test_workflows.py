@@ -30,6 +30,8 @@ TINY_MODELS = {
     "flux": "flux",
     "auraflow": "auraflow",
     "x4": "x4",
+    "klein": "klein",
+    "qwen": "qwen",
 }
 # Which outputs of TinyLoader stand for each loader's.
 LOADERS = {
@@ -46,6 +48,9 @@ OWN_ADAPTERS = {
     "auraflow_shortcut.safetensors",
     "sdxl_shortcut.safetensors",
     "x4_flash.safetensors",
+    "kontext_shortcut.safetensors",
+    "klein_shortcut.safetensors",
+    "qwen_edit_shortcut.safetensors",
 }
 
 
@@ -107,7 +112,7 @@ def shrink_training(graph, checkpoint):
         if node["class_type"] == "CheckpointLoaderSimple":
             inputs["ckpt_name"] = checkpoint
         if node["class_type"] == "FewStepTrain":
-            sizes = {"report_samples": 0, "rank": 4, "accumulation": 1, "teacher_steps": 2}
+            sizes = {"report_samples": 0, "rank": 4, "accumulation": 1, "teacher_steps": 2, "check_teacher": False}
             inputs |= {"model": checkpoint, "steps": 1, "batch_size": 1, "config": json.dumps(sizes)}
 
 

@@ -68,6 +68,7 @@ class TrainedNetwork:
 
     weights: dict[str, nn.Parameter]
     phases: Sequence[float]
+    lr_scale: float = 1.0
 
 
 class Objective(Protocol):

@@ -12,6 +12,8 @@ from .config import Config
 from .torch_internals import add_each_, lerp_each, lerp_each_, mul_each_
 
 WARM_UP_UPDATES = 20
+# The rate, and the longest run, at which the default recipe was measured on the real teacher.
+DISTILLATION_LR, DISTILLATION_LR_STEPS = 1e-3, 1000
 ADAM_BETAS = (0.9, 0.99)
 # The quintic a x + b x^3 + c x^5 of Jordan et al.'s Muon, chosen for its steep slope at zero.
 NEWTON_SCHULZ = (3.4445, -4.775, 2.0315)
@@ -98,6 +100,11 @@ def load_optimizer_tensors(optimizer: torch.optim.Optimizer, tensors: dict[str, 
         index, key = name.split("/")
         state[int(index)][key] = int(value) if value.dtype == torch.int64 else value
     optimizer.load_state_dict(optimizer.state_dict() | {"state": dict(state)})
+
+
+def distillation_lr(steps: int) -> float:
+    """Muon's default. Its updates have a fixed size, so their noise adds up as the root of their number."""
+    return DISTILLATION_LR * min(1, (DISTILLATION_LR_STEPS / steps) ** 0.5)
 
 
 def learning_rate(config: Config, step: int) -> float:

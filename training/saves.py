@@ -14,7 +14,9 @@ from ..files import ADAPTER_NAME, MODEL_NAME, read_metadata, read_tensors, write
 from .config import FREE_ON_RESUME, Config
 from .trainer import Trainer
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
+# What runs of format 1 did, in keys that they did not have.
+FORMAT_1_SETTINGS = {"perceptual": [0.0] * 4, "placement": "even", "critic_lr_scale": 1.0}
 METADATA_KEY = "fewstep_run"
 STATE_NAME = "state.safetensors"
 
@@ -38,6 +40,16 @@ def claim_folder(folder: Path) -> Iterator[None]:
         yield
 
 
+def saved_identity(path: Path) -> dict[str, Any]:
+    """The settings and the digests of a saved run, or nothing if there is none."""
+    if not path.exists():
+        return {}
+    header = json.loads(read_metadata(path).get(METADATA_KEY, "{}"))
+    if header.get("format_version") not in (1, FORMAT_VERSION):
+        raise FewStepError(f"{path} is not a saved run that this FewStep can read. Update the pack.")
+    return (FORMAT_1_SETTINGS if header["format_version"] == 1 else {}) | header["identity"]
+
+
 class Saves:
     def __init__(self, config: Config) -> None:
         self.path = config.folder / STATE_NAME
@@ -48,12 +60,7 @@ class Saves:
     def require_same(self, more: dict[str, Any]) -> None:
         """Adds to what identifies the run, and refuses to go on if a saved run differs."""
         self.identity |= more
-        if not self.path.exists():
-            return
-        header = json.loads(read_metadata(self.path).get(METADATA_KEY, "{}"))
-        if header.get("format_version") != FORMAT_VERSION:
-            raise FewStepError(f"{self.path} is not a saved run that this FewStep can read. Update the pack.")
-        saved = header["identity"]
+        saved = saved_identity(self.path)
         changes = [
             f"{key}: was {saved[key]!r}, is now {value!r}"
             for key, value in self.identity.items()

@@ -2,18 +2,21 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import lru_cache
 
 import torch
 from pydantic import Field
 from torch import Tensor
 
 from ..samplers.noise import Streams
-from ..samplers.schedule import even_positions, per_row, pure_noise
+from ..samplers.schedule import per_row, pure_noise
 from .contract import Batches, Condition, Denoiser, GuidanceRange, RealLatents, Role, pick, rows_where
 from .settings import ObjectiveSettings, Targets
 
 POOL_ROLLOUTS = 16
+# By order, the weights of the newest slope and of those before it.
+ADAMS_BASHFORTH: dict[int, tuple[float, ...]] = {1: (1.0,), 2: (3 / 2, -1 / 2), 3: (23 / 12, -16 / 12, 5 / 12)}
+# A rollout's last step over its others, which are even. The finest detail forms there, and a long one blurs it.
+LAST_STEP = 0.4
 
 
 @torch.no_grad()
@@ -71,18 +74,28 @@ class Rollout:
 
 
 def roll_out(net: Denoiser, noise: Tensor, steps: int, conditions: Sequence[Condition], guidance: Tensor) -> Rollout:
-    """Second-order Adams-Bashforth: one teacher call a step, as Euler, at a fraction of its error."""
-    levels = net.schedule.level(even_positions(steps) ** 1.5).float()
-    widths = (levels[:-1] - levels[1:]).tolist()
+    """Adams-Bashforth in the model's own sigma, as ComfyUI's ipndm: one teacher call a step, like Euler."""
+    schedule = net.schedule
+    remaining = (torch.arange(steps, -1, -1).double() - 1 + LAST_STEP).clamp(min=0)
+    levels = schedule.level(remaining / remaining[0])
+    widths, scales = (-schedule.to_sigma(levels).diff()).tolist(), schedule.input_scale(levels).tolist()
+    levels = levels.float()
+    # Guidance bends the path sharply, and a higher order then overshoots.
+    highest_order = 3 if (guidance == 1).all() else 2
     states = [pure_noise(noise, levels[:1])]
     velocities: list[Tensor] = []
+    slopes: list[Tensor] = []
     for index, width in enumerate(widths):
-        slope = guided_velocity(net, states[-1], levels[index].expand(len(noise)), conditions, guidance)
-        velocities.append(slope)
-        # The last step stays first order: it lands on the prediction of the data, which holds no noise.
-        if 0 < index < steps - 1:
-            slope = slope + width / (2 * widths[index - 1]) * (slope - velocities[-2])
-        states.append(states[-1] - width * slope)
+        x = states[-1]
+        velocities.append(guided_velocity(net, x, levels[index].expand(len(x)), conditions, guidance))
+        slopes.insert(0, velocities[-1] if schedule.is_flow else x + velocities[-1] / scales[index])
+        weights = ADAMS_BASHFORTH[min(index + 1, highest_order)]
+        if index == steps - 1:
+            # Those weights are for steps of like size. These are the second order's for any two.
+            lean = width / (2 * widths[index - 1])
+            weights = (1 + lean, -lean)
+        slope = sum(weight * slope for weight, slope in zip(weights, slopes, strict=False))
+        states.append((x * scales[index] - width * slope) / scales[index + 1])
     return Rollout(levels, torch.stack(states), torch.stack([*velocities, velocities[-1]]), conditions, guidance)
 
 
@@ -102,12 +115,16 @@ class RolloutPool:
         self, net: Denoiser, settings: RolloutSettings, batches: Batches, streams: Streams, guidance: GuidanceRange
     ) -> None:
         self.net, self.settings, self.batches, self.streams, self.guidance = net, settings, batches, streams, guidance
-        self._cached = lru_cache(maxsize=2 * POOL_ROLLOUTS)(self.solve)
+        self._window = min(POOL_ROLLOUTS, settings.rollout_reuse)
+        self._live: dict[int, Rollout] = {}
 
     def rollout(self, micro_step: int) -> Rollout:
         newest = micro_step // self.settings.rollout_reuse
-        window = min(POOL_ROLLOUTS, self.settings.rollout_reuse, newest + 1)
-        return self._cached(newest - micro_step % window)
+        number = newest - micro_step % min(self._window, newest + 1)
+        self._live = {known: rollout for known, rollout in self._live.items() if known > newest - self._window}
+        if number not in self._live:
+            self._live[number] = self.solve(number)
+        return self._live[number]
 
     def solve(self, number: int) -> Rollout:
         batch, stream = self.batches(number), self.streams("rollout", number)

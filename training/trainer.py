@@ -64,8 +64,8 @@ class Trainer:
                 "Train in a new output folder with a lower lr, or with precision: fp32."
             )
         for name, optimizer in self.optimizers.items():
-            if name.partition(".")[0] in active:
-                optimizer.param_groups[0]["lr"] = learning_rate(config, self.step)
+            if (network := name.partition(".")[0]) in active:
+                optimizer.param_groups[0]["lr"] = self.trained[network].lr_scale * learning_rate(config, self.step)
                 optimizer.step()
         self.ema.update(self.step)
         self.step += 1

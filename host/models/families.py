@@ -99,7 +99,7 @@ _SD15 = Family(
     skip_readers=("ResBlock", "Downsample"),
     guidance=(3, 9),
     usual_guidance=6,
-    defaults={"batch_size": 2, "accumulation": 2},
+    defaults={"batch_size": 4, "accumulation": 1, "rank": 24},
 )
 _PIXART = Family(
     name="PixArt-alpha",

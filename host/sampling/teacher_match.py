@@ -5,21 +5,11 @@ from typing import Any
 
 from ...adapter_file import AdapterInfo
 from ...errors import FewStepError
-
-PREDICTIONS = {"EPS": "eps", "V_PREDICTION": "v", "CONST": "flow"}
-# ComfyUI ends such a schedule at sigma 4,519. The usual ones end under 200.
-ZERO_SNR_SIGMA = 2000
+from ..models.model_schedule import prediction_type
 
 
 def prediction_of(patcher: Any) -> str:
-    """What the network outputs: eps, v, edm, flow, x0 and so on. A top of pure noise adds "with zero terminal SNR"."""
-    sampling = patcher.get_model_object("model_sampling")
-    # ComfyUI's classes inherit from one another, so the nearest that defines the conversion is the true one.
-    owner = next(kind.__name__ for kind in type(sampling).__mro__ if "calculate_denoised" in vars(kind))
-    name = PREDICTIONS.get(owner, owner.lower())
-    if any(kind.__name__ == "ModelSamplingContinuousEDM" for kind in type(sampling).__mro__):
-        return name if name == "edm" else f"{name} on the EDM schedule"
-    return f"{name} with zero terminal SNR" if float(sampling.sigma_max) > ZERO_SNR_SIGMA else name
+    return prediction_type(patcher.get_model_object("model_sampling"))
 
 
 def require_same_prediction(patcher: Any, name: str, trained: str | None) -> None:

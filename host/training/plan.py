@@ -1,16 +1,16 @@
 """Finds a config's files, and completes it with the defaults of their family. Loads no weights."""
 
-import json
 import re
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from ...errors import FewStepError
-from ...files import read_metadata
-from ...training.config import Config
+from ...training.config import FREE_ON_RESUME, Config
 from ...training.data.sources import DEFAULT_PROMPTS
-from ...training.saves import METADATA_KEY, STATE_NAME
+from ...training.objectives.distillation import DistillationSettings
+from ...training.optimizers import distillation_lr
+from ...training.saves import STATE_NAME, saved_identity
 from ..models import demo
 from ..models.families import Family
 from ..models.loading import ModelFiles, find_file
@@ -18,6 +18,7 @@ from ..models.teacher import Teacher
 from ..models.workflow import Workflow, open_workflow
 
 SQUARE_KEYS = {"resolution", "aspect_buckets"}
+TEACHER_KEYS = {"loras", "clip_skip", "shift", "negative_prompt", "sizes", "from_scratch", "targets"}
 
 
 @dataclass(frozen=True)
@@ -38,6 +39,8 @@ class Plan:
 
 def family_defaults(family: Family, config: Config) -> dict[str, Any]:
     defaults: dict[str, Any] = {"resolution": family.resolution} | family.defaults
+    if config.optimizer == "muon" and isinstance(config.objective, DistillationSettings):
+        defaults.setdefault("lr", distillation_lr(config.steps))
     if family.takes_prompts:
         defaults["data"] = str(demo.FOLDER / family.own_prompts if family.own_prompts else DEFAULT_PROMPTS)
     if config.from_scratch:
@@ -57,13 +60,6 @@ def workflow_defaults(workflow: Workflow, config: Config) -> dict[str, Any]:
     return defaults
 
 
-def saved_settings(config: Config) -> dict[str, Any]:
-    try:
-        return json.loads(read_metadata(config.folder / STATE_NAME)[METADATA_KEY])["identity"]
-    except (FewStepError, KeyError, ValueError):  # There is none, or resuming will explain what is wrong with it.
-        return {}
-
-
 def plan_run(config: Config, files: ModelFiles | None = None) -> Plan:
     """`files` take the place of those that the config names."""
     keys = config.model, config.workflow, config.text_encoder, config.vae, config.from_scratch
@@ -73,10 +69,12 @@ def plan_run(config: Config, files: ModelFiles | None = None) -> Plan:
     family, typed = workflow.family(for_training=True), config.model_fields_set
     if config.sizes and (idle := sorted(typed & SQUARE_KEYS)):
         raise FewStepError(f"{idle[0]}: has no effect beside sizes. Remove the key.")
-    saved = saved_settings(config)
-    # A file's name can decide these, and renaming it must not end the run.
-    kept = {key: saved[key] for key in ("guidance", "task") if key in saved and workflow.cfg is None}
-    config = config.with_defaults(family_defaults(family, config) | workflow_defaults(workflow, config) | kept)
+    saved = saved_identity(config.folder / STATE_NAME)
+    # A run keeps its own settings, whatever the pack's defaults have become. Another teacher is another run, though.
+    kept = {key: value for key, value in saved.items() if key not in FREE_ON_RESUME | TEACHER_KEYS}
+    if workflow.cfg is not None:
+        kept.pop("guidance", None)
+    config = config.with_defaults(family_defaults(family, config) | kept | workflow_defaults(workflow, config))
     _require_suits_family(config, family)
     # A saved run has to keep the negative prompt that it began with.
     if "negative_prompt" in typed and not saved:

@@ -9,10 +9,11 @@ from ..contract import Batches, Denoiser, GuidanceRange, Objective
 from ..settings import ObjectiveSettings, lowered
 from ..teacher import RolloutPool, RolloutSettings, real_latents
 from .consistency import ConsistencySettings, ScratchSettings, SelfConsistency
-from .flash import Flash, FlashSettings
+from .distillation import Distillation, DrawJumps
+from .flash import FlashSettings, RolloutEnds, SolvedEnds
 from .flow import FlowMatching, FlowSettings
 from .realism import Realism, build_discriminator
-from .shortcut import RolloutShortcut, ShortcutSettings
+from .shortcut import RolloutJumps, ShortcutSettings
 
 SETTINGS = (ShortcutSettings, FlashSettings, ConsistencySettings, ScratchSettings, FlowSettings)
 OBJECTIVE_KEYS = tuple(dict.fromkeys(key for settings in SETTINGS for key in settings.model_fields))
@@ -42,7 +43,8 @@ def build_objective(
         return FlowMatching(net, settings, real, streams)
     assert isinstance(settings, FlashSettings | ShortcutSettings) and pool is not None
     discriminator = build_discriminator(net, batches(0)) if any(settings.adversarial) else None
-    realism = Realism(net, settings, real, streams, discriminator)
+    draw_jumps: DrawJumps = RolloutJumps(net, pool)
     if isinstance(settings, FlashSettings):
-        return Flash(net, settings, pool, real, realism, streams, guidance)
-    return RolloutShortcut(net, settings, pool, realism, streams)
+        solves_anew = settings.targets == "paper"
+        draw_jumps = SolvedEnds(net, settings, real, guidance) if solves_anew else RolloutEnds(net, settings, pool)
+    return Distillation(net, settings, draw_jumps, Realism(net, settings, real, discriminator), streams)

@@ -9,7 +9,17 @@ from pydantic import Field, field_validator
 from torch import Tensor
 
 from ...samplers.noise import Stream, Streams
-from ...samplers.schedule import FINEST_STEPS, add_noise, embedded_jump, euler_step, path_velocity, per_row, pure_noise
+from ...samplers.schedule import (
+    FINEST_STEPS,
+    add_noise,
+    data_to_velocity,
+    embedded_jump,
+    euler_step,
+    path_velocity,
+    per_row,
+    pure_noise,
+    velocity_to_data,
+)
 from ..contract import (
     Condition,
     Denoiser,
@@ -24,10 +34,13 @@ from ..contract import (
 )
 from ..settings import Targets
 from ..teacher import RolloutSettings, guided_velocity
-from .distance import DistanceSettings, jump_error, loss_gradient
 from .flow import LOWEST_POSITION, FlowSettings
+from .losses import DistanceSettings, distance
+from .saturation import one_sided_target
 
 HALVINGS = FINEST_STEPS.bit_length() - 1
+# Of a distilled model's plain rows, and of those in turn.
+UNGUIDED_SHARE, NEGATIVE_SHARE = 0.25, 0.5
 
 
 class ConsistencySettings(DistanceSettings, RolloutSettings):
@@ -93,9 +106,9 @@ class SelfConsistency:
         start, width = torch.where(plain, stream.uniform(count, LOWEST_POSITION), start), width * ~plain
         guidance = stream.uniform(count, *self.guidance)
         # A teacher is guided from the first update, so only the rows that CFG at sampling needs stay unguided.
-        unguided = plain & (stream.uniform(count) < (1 if from_scratch else 0.25)) & (not net.takes_guidance)
+        unguided = plain & (stream.uniform(count) < (1 if from_scratch else UNGUIDED_SHARE)) & (not net.takes_guidance)
         guidance[unguided] = 1
-        dropout = settings.caption_dropout if isinstance(settings, ScratchSettings) else 0.5
+        dropout = settings.caption_dropout if isinstance(settings, ScratchSettings) else NEGATIVE_SHARE
         conditions = drop_captions(conditions, unguided & (stream.uniform(count) < dropout))
 
         level, noise = net.schedule.level(start), stream.normal_like(data)
@@ -109,8 +122,12 @@ class SelfConsistency:
             if len(rows := rows_where(jump > 0)):
                 target[rows] = two_jumps(net, x[rows], start[rows], width[rows], pick(conditions, rows), guidance[rows])
         velocity = net.velocity("student", x, level, conditions, guidance, jump)
-        error = jump_error(x, level, velocity.detach(), target, (start == width) & (jump > 0), settings.saturation)
-        # The velocity is the mean of the data's noisy targets, and only the MSE learns a mean.
-        noisy = per_row(plain & from_scratch, x)
-        velocity.backward(torch.where(noisy, loss_gradient(error, 0), loss_gradient(error, settings.huber)))
-        return {"distil": error.square().mean()}
+        if settings.saturation:
+            sample, end = velocity_to_data(x, velocity, level), velocity_to_data(x, target, level)
+            end = one_sided_target(sample, end, level, (start == width) & (jump > 0), settings.saturation)
+            target = data_to_velocity(x, end, level)
+        # Eq. 5. The velocity is the mean of the data's noisy targets, and only the MSE learns a mean.
+        noisy = (plain & from_scratch).to(net.device, non_blocking=True)
+        loss = torch.where(noisy, distance(velocity, target, 0), distance(velocity, target, settings.huber)).mean()
+        loss.backward()
+        return {"distil": loss.detach()}

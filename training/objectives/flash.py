@@ -7,20 +7,22 @@ import torch
 from pydantic import field_validator
 from torch import Tensor
 
-from ...samplers.noise import Stream, Streams
-from ...samplers.schedule import add_noise, even_positions, per_row, pure_noise, velocity_to_data
-from ..contract import Condition, Denoiser, GuidanceRange, Losses, RealLatents, TrainedNetwork
-from ..settings import Share, phase_of
-from ..teacher import RolloutPool, RolloutSettings, solve_euler
-from .distance import loss_gradient, sample_error
-from .realism import Realism, RealismSettings
+from ...samplers.noise import Stream
+from ...samplers.schedule import add_noise, even_positions, per_row, pure_noise
+from ..contract import Denoiser, GuidanceRange, RealLatents
+from ..settings import Share
+from ..teacher import RolloutPool, solve_euler
+from .distillation import DistillationSettings, Jumps
 
 MIXTURE_CENTRES = (1.0, 0.75, 0.5, 0.25)
 Mixture = tuple[Share, Share, Share, Share]
 USUAL_MIXTURE = (0.4, 0.2, 0.2, 0.2)
+# Other step counts and denoise call the model between the mixture's points.
+ANYWHERE_SHARE = 0.15
+LOWEST_POSITION = 0.02
 
 
-class FlashSettings(RealismSettings, RolloutSettings):
+class FlashSettings(DistillationSettings):
     mixture: tuple[Mixture, Mixture, Mixture, Mixture] = (USUAL_MIXTURE, USUAL_MIXTURE, USUAL_MIXTURE, USUAL_MIXTURE)
 
     @field_validator("mixture")
@@ -41,54 +43,43 @@ def mixture_weights(shares: Sequence[float], points: int) -> Tensor:
     return bells @ torch.tensor(shares, dtype=bells.dtype) / sum(shares)
 
 
+def placed_level(net: Denoiser, position: Tensor) -> Tensor:
+    """The mixture's centres become the four steps of the student's own placement."""
+    steps = torch.tensor(len(MIXTURE_CENTRES))
+    return net.schedule.level(net.placement.position(position * steps, steps, position.new_ones(()))).float()
+
+
 @dataclass(frozen=True)
-class Flash:
+class RolloutEnds:
+    """Every point of a pooled rollout has the same end, so one rollout serves many updates."""
+
     net: Denoiser
     settings: FlashSettings
     pool: RolloutPool
-    real: RealLatents
-    realism: Realism
-    streams: Streams
-    guidance: GuidanceRange
 
-    def auxiliary_networks(self) -> dict[str, TrainedNetwork]:
-        return self.realism.auxiliary_networks()
-
-    def backward(self, micro_step: int, progress: float) -> Losses:
-        net, settings = self.net, self.settings
-        stream = self.streams("flash", micro_step)
-        weights = mixture_weights(settings.mixture[phase_of(progress)], settings.teacher_steps)
-        make_pair = self._from_rollout if settings.targets == "rollouts" else self._from_noised_data
-        x, level, target, conditions, guidance = make_pair(micro_step, stream, weights)
-        sample = velocity_to_data(x, net.velocity("student", x, level, conditions, guidance), level)
-        error = sample_error(sample.detach(), target, per_row(level, x), settings.saturation)
-        gradient = loss_gradient(error, settings.huber)
-        realism_gradient, losses = self.realism.gradient(
-            sample.detach(), conditions, guidance, gradient, micro_step, progress
-        )
-        sample.backward(gradient + realism_gradient)
-        return {"distil": error.square().mean(), **losses}
-
-    def _from_noised_data(
-        self, micro_step: int, stream: Stream, weights: Tensor
-    ) -> tuple[Tensor, Tensor, Tensor, Sequence[Condition], Tensor]:
-        """The paper's pair: a noised latent, and a new solution of the ODE from there."""
-        net = self.net
-        data, conditions = self.real(micro_step)
-        levels = net.schedule.level(even_positions(len(weights))).float()
-        first = stream.choice(weights, len(data))
-        level, noise, guidance = levels[first], stream.normal_like(data), stream.uniform(len(data), *self.guidance)
-        x = torch.where(per_row(first == 0, data), pure_noise(noise, level), add_noise(data, noise, level))
-        return x, level, solve_euler(net, x, levels, first, conditions, guidance), conditions, guidance
-
-    def _from_rollout(
-        self, micro_step: int, stream: Stream, weights: Tensor
-    ) -> tuple[Tensor, Tensor, Tensor, Sequence[Condition], Tensor]:
-        """Every point of a pooled rollout has the same end, so one rollout serves many updates."""
+    def __call__(self, micro_step: int, phase: int, stream: Stream) -> Jumps:
         rollout = self.pool.rollout(micro_step)
         count = len(rollout.guidance)
-        position = 1 - stream.choice(weights, count) / len(weights)
-        # Other step counts and denoise call the model between the grid's points.
-        position = torch.where(stream.uniform(count) < 0.15, stream.uniform(count, 0.02), position)
-        level = self.net.schedule.level(position)
-        return rollout.at(level), level, rollout.end, rollout.conditions, rollout.guidance
+        centre = torch.tensor(MIXTURE_CENTRES)[stream.choice(torch.tensor(self.settings.mixture[phase]), count)]
+        anywhere = self.net.schedule.level(stream.uniform(count, LOWEST_POSITION))
+        level = torch.where(stream.uniform(count) < ANYWHERE_SHARE, anywhere, placed_level(self.net, centre))
+        return Jumps(rollout.at(level), level, level, rollout.conditions, rollout.guidance, rollout.end)
+
+
+@dataclass(frozen=True)
+class SolvedEnds:
+    """The paper's pairs: a noised latent, and a new solution of the teacher's ODE from there."""
+
+    net: Denoiser
+    settings: FlashSettings
+    real: RealLatents
+    guidance: GuidanceRange
+
+    def __call__(self, micro_step: int, phase: int, stream: Stream) -> Jumps:
+        net, points = self.net, self.settings.teacher_steps
+        data, conditions = self.real(micro_step)
+        levels = placed_level(net, even_positions(points))
+        first = stream.choice(mixture_weights(self.settings.mixture[phase], points), len(data))
+        level, noise, guidance = levels[first], stream.normal_like(data), stream.uniform(len(data), *self.guidance)
+        x = torch.where(per_row(first == 0, data), pure_noise(noise, level), add_noise(data, noise, level))
+        return Jumps(x, level, level, conditions, guidance, solve_euler(net, x, levels, first, conditions, guidance))

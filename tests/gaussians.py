@@ -1,0 +1,64 @@
+"""Teachers whose every answer has a closed form: a flow model, and an epsilon model on SD1.5's schedule."""
+
+from collections import Counter
+from contextlib import nullcontext
+from types import SimpleNamespace
+
+import torch
+from fewstep.samplers.noise import Stream, Streams
+from fewstep.samplers.placement import Placement
+from fewstep.samplers.schedule import Schedule, per_row, pure_noise
+from fewstep.training.config_file import build_config
+from fewstep.training.contract import Batch
+from fewstep.training.objectives import build_objective
+
+LINEAR = Schedule.from_sigmas(torch.arange(1, 1001) / 1000, is_flow=True)
+_KEPT = (1 - torch.linspace(0.00085**0.5, 0.012**0.5, 1000).square()).cumprod(0)
+EPSILON = Schedule.from_sigmas(((1 - _KEPT) / _KEPT).sqrt(), is_flow=False)
+UNCONDITIONAL = SimpleNamespace(mean=0.0, deviation=1.0)
+CONDITIONAL = SimpleNamespace(mean=1.0, deviation=0.3, negative=UNCONDITIONAL)
+
+
+class Gaussians:
+    """The exact velocity of Gaussian data, which counts its calls. The student is that plus a learnt constant."""
+
+    takes_guidance = False
+
+    def __init__(self, device="cpu", schedule=LINEAR):
+        self.schedule, self.placement = schedule, Placement.for_model(schedule, predicts_noise=not schedule.is_flow)
+        self.device, self.rows, self.calls = torch.device(device), Counter(), Counter()
+        self.offsets = {role: torch.nn.Parameter(torch.zeros(1, device=device)) for role in ("student", "critic")}
+
+    def velocity(self, role, x, level, conditions, guidance=None, jump=None):
+        self.rows[role] += len(x)
+        self.calls[role] += 1
+        mean, deviation = (
+            per_row(torch.tensor([getattr(c, key) for c in conditions]), x) for key in ("mean", "deviation")
+        )
+        s = per_row(level, x)
+        slope = (s - (1 - s) * deviation**2) / (s**2 + ((1 - s) * deviation) ** 2)
+        return slope * (x - (1 - s) * mean) - mean + self.offsets.get(role, 0)
+
+    def exact_state(self, noise, level):
+        """Where the conditional ODE takes `noise`: each value keeps its distance from the mean, in deviations."""
+        top, s = self.schedule.level(torch.ones(1)), per_row(level, noise)
+        deviations = (pure_noise(noise, top) - (1 - top)) / torch.hypot(top, 0.3 * (1 - top))
+        return (1 - s) + deviations * torch.hypot(s, 0.3 * (1 - s))
+
+    def features(self, x, level, conditions):
+        self.calls["features"] += 1
+        return [torch.cat([x, torch.ones_like(x)], dim=1)[:, :, None]]
+
+    def trainable(self, role):
+        return {"offset": self.offsets[role]}
+
+
+def objective_for(net, count=8, has_images=True, **settings):
+    config = build_config({"model": "m", "data": "d", "output": "o"} | settings)
+    shape = (count, 1, 2, 2)
+
+    def batches(number):
+        latents = 1 + 0.3 * Stream(number).normal(shape, net.device) if has_images else None
+        return Batch([CONDITIONAL] * count, shape, latents)
+
+    return build_objective(net, config.objective, batches, Streams(0), config.guidance, nullcontext)

@@ -1,0 +1,73 @@
+"""The losses that compare a prediction with its target, and the weighted sum that the student descends."""
+
+from collections.abc import Sequence
+
+import torch
+from einops import reduce
+from pydantic import Field
+from torch import Tensor
+from torch.nn.functional import normalize
+
+from ...samplers.noise import Stream
+from ...samplers.schedule import add_noise, per_row
+from ..contract import Condition, Denoiser, Losses
+from ..settings import ObjectiveSettings
+
+# The teacher never saw clean latents. This much noise is within its training, and hides almost nothing.
+PERCEPTUAL_LEVEL = 0.1
+
+
+class DistanceSettings(ObjectiveSettings):
+    huber: float = Field(0.05, ge=0, le=10)
+    saturation: float = Field(0.0, ge=0, le=100)
+
+
+def row_means(values: Tensor) -> Tensor:
+    return reduce(values, "rows ... -> rows", "mean")
+
+
+def distance(prediction: Tensor, target: Tensor, huber: float) -> Tensor:
+    """Each row's mean squared error, or with `huber` its pseudo-Huber loss, which turns linear beyond that size."""
+    squares = (prediction - target).square()
+    return row_means((squares + huber**2).sqrt() - huber if huber else squares)
+
+
+def perceptual_loss(
+    net: Denoiser, prediction: Tensor, target: Tensor, conditions: Sequence[Condition], stream: Stream
+) -> Tensor:
+    """LPIPS (Zhang et al., arXiv 1801.03924, eq. 1) with equal weights, on the frozen teacher's own hidden states."""
+    level, noise = torch.full((len(target),), PERCEPTUAL_LEVEL), stream.normal_like(target)
+    with torch.no_grad():
+        wanted = net.features(add_noise(target, noise, level), level, conditions)
+    found = net.features(add_noise(prediction, noise, level), level, conditions)
+    depths = [(normalize(a) - normalize(b)).square().sum(1).mean() for a, b in zip(found, wanted, strict=True)]
+    return torch.stack(depths).mean()
+
+
+class WeightedSum:
+    """The student's loss: the distillation loss, plus weighted terms, all functions of `prediction`.
+
+    Each term is differentiated as it is added, so that only one pass of the teacher is held in memory at a time.
+    """
+
+    def __init__(self, output: Tensor, balance: bool) -> None:
+        self.prediction = output.detach().requires_grad_()
+        self.losses: Losses = {}
+        self._output, self._balance = output, balance
+        self._gradients: list[Tensor] = []
+
+    def add(self, name: str, loss: Tensor, weight: float = 1.0) -> None:
+        """The distillation loss comes first.
+
+        A term's raw size depends on the model and the latent. So with `balance`, each image's weight is what makes
+        the term's gradient `weight` times as long as the distillation's (Esser et al., arXiv 2012.09841, eq. 7).
+        """
+        (gradient,) = torch.autograd.grad(loss, self.prediction)
+        if self._balance and self._gradients:
+            own, first = (part.flatten(1).norm(dim=1) for part in (gradient, self._gradients[0]))
+            gradient = gradient / per_row(own.clamp(min=1e-20), gradient) * per_row(first, gradient)
+        self._gradients.append(weight * gradient)
+        self.losses[name] = loss.detach()
+
+    def backward(self) -> None:
+        self._output.backward(torch.stack(self._gradients).sum(0))
