@@ -1,7 +1,8 @@
-"""FD-DINOv2, recall and CLIP score. They judge a model, so nothing here may feed a loss."""
+"""KID, FD-DINOv2, recall and CLIP score. They judge a model, so nothing here may feed a loss."""
 
 from collections.abc import Iterable
 from itertools import islice
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -15,8 +16,8 @@ IMAGENET_MEAN, IMAGENET_DEVIATION = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
 
 
 def judged_size(picture_side: int) -> int:
-    """56 pixels for the demo's pictures, and DINOv2's usual 224 for any larger."""
-    return 56 if picture_side <= 112 else 224
+    """DINOv2's usual 224 pixels, or less for the built-in models, whose pictures are enlarged from tiny ones."""
+    return 56 if picture_side <= 112 else 112 if picture_side <= 256 else 224
 
 
 class Dino:
@@ -58,6 +59,34 @@ def frechet_distance(first: Tensor, second: Tensor) -> float:
     root = vectors * values.clamp(min=0).sqrt() @ vectors.T
     cross = torch.linalg.eigvalsh(root @ b @ root).clamp(min=0).sqrt().sum()
     return float((first.mean(0) - second.mean(0)).square().sum() + a.trace() + b.trace() - 2 * cross)
+
+
+class Estimate(NamedTuple):
+    value: float
+    error: float
+    """One standard error."""
+
+    def __str__(self) -> str:
+        return f"{self.value:.2f} ± {self.error:.2f}"
+
+
+def _kernel_sums(first: Tensor, second: Tensor) -> Tensor:
+    """For each row of `first`, its cubic kernel summed over `second`."""
+    return torch.cat([((part @ second.T / first.shape[1] + 1) ** 3).sum(1) for part in first.split(1000)])
+
+
+def kernel_distance(first: Tensor, second: Tensor) -> Estimate:
+    """KID (arXiv 1801.01401), with a jackknife error. It is unbiased at any count from three, so it can be negative."""
+    value = variance = 0.0
+    for own, other in ((first, second), (second, first)):
+        count = len(own)
+        within = _kernel_sums(own, own) - (own.square().mean(1) + 1) ** 3
+        across = _kernel_sums(own, other) / len(other)
+        value += float(within.sum() / (count * (count - 1)) - across.mean())
+        # How the estimate moves when each row in turn is left out.
+        shifts = 2 * (across - within / (count - 2)) / (count - 1)
+        variance += float(shifts.var() * (count - 1) ** 2 / count)
+    return Estimate(value, variance**0.5)
 
 
 def recall(samples: Tensor, reference: Tensor, neighbours: int = 3) -> float:

@@ -1,15 +1,14 @@
 """What the sections share."""
 
-from collections.abc import Iterable, Sequence
+import hashlib
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from functools import cache
-from itertools import islice
 from pathlib import Path
 from typing import Any
 
-import torch
-from fewstep.cli.evaluate import reference_pictures
-from fewstep.evaluation.metrics import Dino
+import comfy.model_management
+from fewstep.evaluation.metrics import Dino, judged_size
 from fewstep.files import read_tensors, write_tensors
 from fewstep.host.training.assembly import Training, assemble
 from fewstep.host.training.base import load_base
@@ -21,7 +20,7 @@ from fewstep.training.trainer import Trainer
 from pack import ROOT
 from torch import Tensor
 
-FASHION, OUTPUT = ROOT / "runs/fashion", ROOT / "runs/bench"
+OUTPUT = ROOT / "runs/bench"
 GUIDANCE = 2.0
 
 
@@ -35,28 +34,35 @@ class Options:
     def publishes(self) -> bool:
         return not (self.quick or self.on_gpu)
 
+    @property
+    def samples(self) -> int:
+        return 16 if self.quick else 500
+
+    @property
+    def search_samples(self) -> int:
+        return 8 if self.quick else 50
+
+    def kept(self, name: object, make: Callable[[], dict[str, Tensor]]) -> dict[str, Tensor]:
+        """The result of `make`, which is saved under `name` for --resume."""
+        digest = hashlib.sha256(repr((name, self.quick, self.on_gpu)).encode()).hexdigest()[:16]
+        path = OUTPUT / "results" / f"{digest}.safetensors"
+        if not (path.exists() and (self.resume or path in _made)):
+            path.parent.mkdir(parents=True, exist_ok=True)
+            write_tensors(path, make(), {"name": repr(name)})
+            _made.add(path)
+        return read_tensors(path)
+
+
+_made: set[Path] = set()
+
 
 @cache
-def dino() -> Dino:
-    return Dino(56, torch.device("cpu"))
+def dino(picture_side: int) -> Dino:
+    return Dino(judged_size(picture_side), comfy.model_management.get_torch_device())
 
 
-def real_features(shard: Path, count: int) -> Tensor:
-    return dino().of_all(islice(reference_pictures(shard), count))
-
-
-@cache
-def test_features() -> Tensor:
-    """Of the first 5,000 test images, which no run trains on."""
-    path = FASHION / "test_features.safetensors"
-    if not path.exists():
-        write_tensors(path, {"features": real_features(FASHION / "test.tar", 5000)}, {})
-    return read_tensors(path)["features"]
-
-
-def set_up(settings: dict[str, Any], cache_folder: Path = FASHION, files: Any = None) -> tuple[Training, Trainer]:
-    usual = {"model": "demo", "data": str(FASHION / "train/0.tar"), "output": str(OUTPUT)}
-    accelerator, plan = make_accelerator(), plan_run(build_config(usual | settings), files)
+def set_up(settings: dict[str, Any], cache_folder: Path = OUTPUT, files: Any = None) -> tuple[Training, Trainer]:
+    accelerator, plan = make_accelerator(), plan_run(build_config({"output": str(OUTPUT)} | settings), files)
     base = load_base(plan, accelerator.device)
     dataset = open_dataset(plan.config, base, cache_folder / "cache.sqlite")
     dataset.encode(base.encoder)

@@ -1,157 +1,82 @@
-"""Training recipes side by side, on short runs."""
+"""Training recipes side by side, on short runs of equal time."""
 
 import hashlib
-import json
 import time
-from statistics import fmean, stdev
-from typing import Any, Literal
+from pathlib import Path
+from typing import Any
 
 import torch
-from fewstep.adapter_file import Method
-from fewstep.evaluation.metrics import frechet_distance
-from fewstep.files import MODEL_NAME
-from fewstep.host.models import demo
-from fewstep.host.training.assembly import Training
-from fewstep.host.training.conditioning import make_row
-from fewstep.samplers.noise import Stream, Streams
-from fewstep.training.generate import generate
-from fewstep.training.teacher import real_latents
+from fewstep.files import ADAPTER_NAME
+from fewstep.training.objectives.distillation import Distillation
+from fewstep.training.optimizers import DISTILLATION_LR
+from torch import Tensor
 
-from .common import GUIDANCE, OUTPUT, Options, dino, set_up, table, test_features
+from .common import OUTPUT, Options, set_up, table
 from .lcm import LatentConsistency
+from .samples import Judge, Solver
 
 Settings = dict[str, Any]
-Result = dict[str, float]
 STEP_COUNTS = (1, 2, 4)
-
-# The presets' own learning rates are for runs of tens of thousands of updates.
-SHORTCUT_PAPER: Settings = {"preset": "shortcut_paper", "lr": 2e-3, "guidance": GUIDANCE}
-FLASH_PAPER: Settings = {"preset": "flash_sd15", "lr": 2e-3, "guidance": [1.5, 2.5], "rank": 32, "lora_layers": "all"}
-NO_REALISM = {"adversarial": 0, "dmd": 0}
-# LCM keeps the example's own rate: at the presets' it diverges.
-LCM = {"method": "flash", "optimizer": "adamw", "lr": 1e-4, "lr_decay": False, "weight_decay": 0.01, **NO_REALISM}
-UNCLIPPED = {"saturation": 0}
-UNET_TEACHER: Settings = {"method": "flow", "model": "demo-unet", "from_scratch": True, "momentum": 0.95}
-
-
-def _score(training: Training, who: Method | Literal["teacher"], steps: int, count: int, scale: float) -> float:
-    negative = training.dataset.text("")
-    rows = [
-        make_row(training.base.model, training.base.family, training.dataset.text(name), negative, {}, (1, 4, 14, 14))
-        for name in demo.CLASSES
-    ] * 5
-    with training.trainer.ema.applied():
-        noises = Stream("benchmark").normal((count, 4, 14, 14), training.base.device).split(len(rows))
-        pictures = [training.base.decode(generate(training.net, who, z, rows, steps, scale)) for z in noises]
-    with torch.autocast("cpu", torch.bfloat16, enabled=training.base.dtype == torch.bfloat16):
-        features = dino().of_all(pictures)
-    return frechet_distance(features, test_features())
+SECONDS = 90
+LCM = {"method": "flash", "optimizer": "adamw", "lr_decay": False, "weight_decay": 0.01, "placement": "even"}
+# The papers' own rates are for tens of thousands of updates, so theirs is the lowest tried.
+RECIPES: dict[str, tuple[Settings, tuple[float, ...]]] = {
+    "Shortcut, default": ({"method": "shortcut"}, (DISTILLATION_LR / 3, DISTILLATION_LR, DISTILLATION_LR * 3)),
+    "Flash, default": ({"method": "flash"}, (DISTILLATION_LR,)),
+    "LCM-LoRA": (LCM | {"lcm": True, "adversarial": 0, "dmd": 0}, (1e-4, 3e-4, 1e-3)),
+    "`shortcut_paper`": ({"preset": "shortcut_paper"}, (1e-4, 3e-4, 1e-3)),
+    "`flash_sd15`": ({"preset": "flash_sd15", "guidance": 1}, (1e-5, 1e-4, 1e-3)),
+}
 
 
-def _train_and_score(settings: Settings, options: Options) -> Result:
-    name = hashlib.sha256(repr((sorted(settings.items()), options.quick)).encode()).hexdigest()[:12]
-    path = OUTPUT / "results" / f"{name}.json"
-    if options.resume and path.exists():
-        return json.loads(path.read_text())
-    training, trainer = set_up({key: value for key, value in settings.items() if key != "lcm"})
-    if settings.get("lcm"):
-        trainer.objective = LatentConsistency(
-            training.net,
-            real_latents(training.batches, None),
-            Streams(training.plan.config.seed),
-            training.plan.config.guidance,
-        )
-    started = time.process_time()
-    history = [trainer.update() for _ in range(training.plan.config.steps)]
-    result = {"seconds": time.process_time() - started}
-    for key in ("adversarial_gradient_ratio", "dmd_gradient_ratio"):
-        if values := [losses[key] for losses in history[-len(history) // 4 :] if key in losses]:
-            result[key] = fmean(values)
-    count, scale = 200 if options.quick else 500, 1.0 if training.plan.config.from_scratch else GUIDANCE
-    result |= {str(steps): _score(training, training.plan.config.method, steps, count, scale) for steps in STEP_COUNTS}
-    print(settings, result, flush=True)
-    path.parent.mkdir(exist_ok=True)
-    path.write_text(json.dumps(result))
-    return result
+def train_for(seconds: float, settings: Settings, options: Options) -> tuple[Path, int]:
+    """The adapter, and how many updates fitted. Rollouts count towards the time."""
+    folder = OUTPUT / "adapters" / hashlib.sha256(repr((seconds, settings)).encode()).hexdigest()[:12]
+    clock = time.perf_counter if options.on_gpu else time.process_time
 
+    def make() -> dict[str, Tensor]:
+        keys = {key: value for key, value in settings.items() if key != "lcm"}
+        training, trainer = set_up(keys | {"gradient_checkpointing": False})
+        if settings.get("lcm"):
+            assert isinstance(own := trainer.objective, Distillation)
+            trainer.objective = LatentConsistency(own.net, own.realism.real, own.streams, trainer.config.guidance)
+        started = clock()
+        while (spent := (clock() - started) / seconds) < 1:
+            # The phases and the rate follow the share of the time that is spent.
+            expected = round(trainer.step / spent) if trainer.step else trainer.config.steps
+            trainer.config = trainer.config.model_copy(update={"steps": max(expected, trainer.step + 1)})
+            trainer.update()
+        folder.mkdir(parents=True, exist_ok=True)
+        training.export(folder)
+        return {"updates": torch.tensor(trainer.step)}
 
-def _compare(arms: dict[str, Settings], options: Options, extra_columns: dict[str, str] | None = None) -> str:
-    extra_columns, rows = extra_columns or {}, []
-    for label, settings in arms.items():
-        steps = max(4, settings["steps"] // 5) if options.quick else settings["steps"]
-        seeds = (0,) if options.quick else (0, 1, 2)
-        runs = [_train_and_score(settings | {"steps": steps, "seed": seed}, options) for seed in seeds]
-        figures = [[run[str(count)] for run in runs] for count in STEP_COUNTS]
-        cells = [f"{fmean(values):.0f}" + (f" ± {stdev(values):.0f}" if len(values) > 1 else "") for values in figures]
-        extras = [f"{fmean(run[key] for run in runs):.2g}" if key in runs[0] else "" for key in extra_columns]
-        rows.append([label, steps, f"{fmean(run['seconds'] for run in runs):.0f}", *cells, *extras])
-    return table(["Recipe", "Updates", "CPU seconds", "1 step", "2 steps", "4 steps", *extra_columns.values()], rows)
+    return folder / ADAPTER_NAME, int(options.kept((seconds, settings), make)["updates"])
 
 
 def recipes(options: Options) -> str:
-    shortcut, flash = {"method": "shortcut"}, {"method": "flash"}
-    arms: dict[str, Settings] = {
-        "Shortcut, paper preset": SHORTCUT_PAPER | {"steps": 400},
-        "Shortcut, default, a quarter of the time": shortcut | {"steps": 56},
-        "The same with `saturation: 0`": shortcut | UNCLIPPED | {"steps": 56},
-        "Flash, paper preset": FLASH_PAPER | {"steps": 64},
-        "Flash, default, a quarter of the time": flash | {"steps": 48},
-        "The same with `saturation: 0` ": flash | UNCLIPPED | {"steps": 48},
-        "LCM-LoRA": LCM | {"lcm": True, "steps": 300},
-        "Shortcut, default, LCM's time": shortcut | {"steps": 160},
-        "The same with `saturation: 0`  ": shortcut | UNCLIPPED | {"steps": 160},
-    }
-    return _compare(arms, options)
+    judge, rows = Judge("cifar10", options), []
+    for name, (settings, rates) in RECIPES.items():
+        seconds = 5 if options.quick else SECONDS
+        runs = {lr: train_for(seconds, settings | {"model": "cifar10", "lr": lr}, options) for lr in rates}
+        searched = {lr: judge.kid(judge.student(adapter, 2, "search")) for lr, (adapter, _) in runs.items()}
+        best = min(searched, key=lambda lr: searched[lr].value)
+        adapter, updates = runs[best]
+        tried = ", ".join(f"{lr:.1g}: {kid.value:.1f}" for lr, kid in searched.items())
+        rows.append([name, updates, tried, *(judge.kid(judge.student(adapter, steps)) for steps in STEP_COUNTS)])
+    return table(["Recipe", "Updates", "`lr`: KID in the search", "1 step", "2 steps", "4 steps"], rows)
 
 
-def ablation(options: Options) -> str:
-    arms: dict[str, Settings] = {
-        "Distillation only": NO_REALISM,
-        "With DMD": {"adversarial": 0},
-        "With the GAN": {"dmd": 0},
-        "All three (the default)": {},
-        "All three, the paper's weights and critic": {
-            "adversarial": [0, 0.1, 0.2, 0.3],
-            "dmd": [0, 0.3, 0.5, 0.7],
-            "balance": False,
-            "critic": "student",
-            "huber": 0,
-            "dmd_power": 1,
-            "discriminator_positions": [0.01, 0.25, 0.5, 0.75],
-        },
-    }
-    columns = {"adversarial_gradient_ratio": "GAN gradient", "dmd_gradient_ratio": "DMD gradient"}
-    return _compare({label: {"method": "flash", "steps": 160} | arm for label, arm in arms.items()}, options, columns)
+def fashion(options: Options) -> str:
+    """The same defaults on a flow model with guidance, without the loss that only its latent can have."""
+    judge, counts = Judge("demo", options), (*STEP_COUNTS, 16)
+    rows = [["Teacher, Euler with CFG", "", *(judge.kid(judge.teacher(Solver("euler", "simple"), n)) for n in counts)]]
+    for method in ("shortcut", "flash"):
+        for name, change in (("default", {}), ("`perceptual: 0`", {"perceptual": 0})):
+            settings = {"method": method, "model": "demo", "saturation": 0} | change
+            adapter, updates = train_for(5 if options.quick else SECONDS, settings, options)
+            scores = (judge.kid(judge.student(adapter, steps)) for steps in counts)
+            rows.append([f"{method.capitalize()}, {name}", updates, *scores])
+    return table(["Sampler", "Updates", "1 step", "2 steps", "4 steps", "16 steps"], rows)
 
 
-def scratch(options: Options) -> str:
-    usual = {"from_scratch": True, "steps": 1200}
-    arms: dict[str, Settings] = {
-        "Shortcut": usual | {"method": "shortcut"},
-        "The same with `saturation: 0`": usual | {"method": "shortcut"} | UNCLIPPED,
-        "Flow matching": usual | {"method": "flow"},
-    }
-    return _compare(arms, options)
-
-
-def unet(options: Options) -> str:
-    teacher = OUTPUT / "unet" / MODEL_NAME
-    if not (options.resume and teacher.exists()):
-        training, trainer = set_up(UNET_TEACHER | {"steps": 100 if options.quick else 1500})
-        for _ in range(training.plan.config.steps):
-            trainer.update()
-        teacher.parent.mkdir(exist_ok=True)
-        training.export(teacher.parent)
-    arms: dict[str, Settings] = {
-        "Shortcut, paper preset": SHORTCUT_PAPER | {"steps": 120},
-        "Shortcut, default": {"method": "shortcut", "steps": 80},
-        "The same with `saturation: 0`": {"method": "shortcut", "steps": 80} | UNCLIPPED,
-        "Flash, default": {"method": "flash", "steps": 64},
-    }
-    training, _ = set_up({"method": "flow", "model": str(teacher)})
-    *few, full = (f"{_score(training, 'teacher', steps, 500, GUIDANCE):.0f}" for steps in (*STEP_COUNTS, 32))
-    students = _compare({label: arm | {"model": str(teacher)} for label, arm in arms.items()}, options)
-    return f"{students}\n| Teacher, Euler with CFG ({full} at 32 steps) |  |  | {' | '.join(few)} |"
-
-
-SECTIONS = {"recipes": recipes, "ablation": ablation, "scratch": scratch, "unet": unet}
+SECTIONS = {"recipes": recipes, "fashion": fashion}

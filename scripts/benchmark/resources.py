@@ -200,7 +200,7 @@ def _training_row(label: str, training: Training, trainer: Trainer) -> list[str]
 
 def training(options: Options) -> str:
     rows = [
-        _training_row(f"Demo, {method}", *set_up({"method": method, "data": PROMPTS, "steps": 64}, OUTPUT))
+        _training_row(f"Demo, {method}", *set_up({"method": method, "model": "demo", "steps": 64}, OUTPUT))
         for method in ("shortcut", "flash")
     ]
     small = {"steps": 2, "accumulation": 1, "resolution": 64, "batch_size": 1, "teacher_steps": 2, "precision": "bf16"}

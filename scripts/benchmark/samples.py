@@ -1,0 +1,130 @@
+"""Draws a built-in model's pictures through ComfyUI, and measures them against the teacher's converged ones."""
+
+import copy
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cache
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import comfy.model_management
+import comfy.sample
+import torch
+from fewstep.evaluation.metrics import Estimate, kernel_distance
+from fewstep.files import digest_files
+from fewstep.host.models import demo
+from fewstep.host.models.loading import ModelFiles
+from fewstep.host.sampling.pipeline import Pipeline
+from fewstep.host.sampling.samplers import plan_for_adapter, run_sampler
+from fewstep.training.torch_internals import has_native_bf16
+from torch import Tensor
+
+from .common import GUIDANCE, Options, dino
+
+# What is reported, what it is measured against, and what choices are made on never share a seed.
+SEEDS = {"test": 1_000_000, "reference": 2_000_000, "search": 3_000_000}
+BATCH = 25
+SHOWN = 10
+
+Draw = Callable[[str, dict[str, Tensor], int], Tensor]
+"""From a prompt, an empty latent and a seed to finished latents."""
+
+
+class Solver(NamedTuple):
+    sampler: str
+    scheduler: str
+    first_sigma: float | None = None
+
+    def __str__(self) -> str:
+        return f"`{self.sampler}`, `{self.scheduler}`" + (f" from sigma {self.first_sigma:g}" * bool(self.first_sigma))
+
+
+CONVERGED, CONVERGED_STEPS = Solver("ipndm", "normal"), 24
+
+
+@dataclass(frozen=True)
+class Samples:
+    features: Tensor
+    channel_means: Tensor
+    deviations: Tensor
+    shown: Tensor
+
+    @property
+    def contrast(self) -> float:
+        """The pixels' standard deviation within a picture."""
+        return float(self.deviations.mean())
+
+    @property
+    def colour(self) -> Tensor:
+        return self.channel_means.mean(0)
+
+
+@cache
+def pipeline_of(model: str, adapter: Path | None = None) -> Pipeline:
+    return Pipeline(ModelFiles.find(model), str(adapter) if adapter else None)
+
+
+def starting_at(patcher: Any, sigma: float | None) -> Any:
+    """With its schedule cut there, every stock scheduler starts at `sigma`, from noise of unit variance."""
+    if sigma is None:
+        return patcher
+    clone, sampling = patcher.clone(), copy.deepcopy(patcher.get_model_object("model_sampling"))
+    sampling.set_sigmas(sampling.sigmas[sampling.sigmas <= sigma])
+    clone.add_object_patch("model_sampling", sampling)
+    return clone
+
+
+@dataclass(frozen=True)
+class Judge:
+    model: str
+    options: Options
+
+    def teacher(self, solver: Solver, steps: int, seeds: str = "test") -> Samples:
+        pipeline = pipeline_of(self.model)
+        model, cfg = starting_at(pipeline.teacher, solver.first_sigma), GUIDANCE if self.model == "demo" else 1.0
+
+        def draw(prompt: str, latent: dict[str, Tensor], seed: int) -> Tensor:
+            noise, texts = comfy.sample.prepare_noise(latent["samples"], seed), map(pipeline.encode, (prompt, ""))
+            return comfy.sample.sample(
+                model, noise, steps, cfg, *solver[:2], *texts, latent["samples"], disable_pbar=True, seed=seed
+            )
+
+        return self._samples((tuple(solver), steps), draw, seeds)
+
+    def student(self, adapter: Path, steps: int, seeds: str = "test") -> Samples:
+        def draw(prompt: str, latent: dict[str, Tensor], seed: int) -> Tensor:
+            pipeline = pipeline_of(self.model, adapter)
+            plan = plan_for_adapter(pipeline.student, steps)
+            return run_sampler(pipeline.student, plan, pipeline.encode(prompt), latent, seed)["samples"]
+
+        return self._samples((digest_files(adapter), steps), draw, seeds)
+
+    def converged(self, seeds: str) -> Samples:
+        return self.teacher(CONVERGED, CONVERGED_STEPS, seeds)
+
+    def kid(self, samples: Samples) -> Estimate:
+        return kernel_distance(samples.features, self.converged("reference").features)
+
+    def _samples(self, name: object, draw: Draw, seeds: str) -> Samples:
+        count = self.options.search_samples if seeds == "search" else self.options.samples
+
+        @torch.no_grad()
+        def make() -> dict[str, Tensor]:
+            pipeline, device = pipeline_of(self.model), comfy.model_management.get_torch_device()
+            prompts = demo.CLASSES if self.model == "demo" else ("",)
+            side, batches = pipeline.width // pipeline.family.latent_scale, []
+            channels = pipeline.teacher.get_model_object("latent_format").latent_channels
+            with torch.autocast(device.type, torch.bfloat16, enabled=has_native_bf16(device)):
+                for number, rows in enumerate(torch.arange(count).split(min(BATCH, count // len(prompts) or 1))):
+                    empty = {"samples": torch.zeros(len(rows), channels, side, side)}
+                    latents = draw(prompts[number % len(prompts)], empty, SEEDS[seeds] + number)
+                    batches.append((pipeline.vae.decode(latents).cpu() * 255).round().byte())
+            print(self.model, name, seeds, flush=True)
+            return {
+                "features": dino(pipeline.width).of_all(batches),
+                "channel_means": torch.cat([batch.float().mean((1, 2)) for batch in batches]),
+                "deviations": torch.cat([batch.float().std((1, 2)).mean(1) for batch in batches]),
+                "shown": batches[0][:SHOWN].clone(),
+            }
+
+        return Samples(**self.options.kept((self.model, name, seeds, count), make))
