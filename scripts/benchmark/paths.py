@@ -15,7 +15,7 @@ USUAL_STEPS = 25
 
 
 def rollouts(options: Options) -> str:
-    rows, steps = [], RolloutSettings().teacher_steps
+    rows, steps = [], RolloutSettings.model_fields["teacher_steps"].default
     for model, scale, count in (("cifar10", 1.0, 20), ("demo", 2.0, 100), ("demo", 4.0, 100)):
         training, _ = set_up({"method": "shortcut", "model": model, "batch_size": 2 if options.quick else count})
         net, batch = training.net, training.batches(0)

@@ -17,7 +17,8 @@ from .samples import Judge, Solver
 
 Settings = dict[str, Any]
 STEP_COUNTS = (1, 2, 4)
-SECONDS = 90
+SECONDS = 60
+WITH_GAN = {"perceptual": 0, "adversarial": [0, 0, 2, 2], "dmd": [0, 0, 2, 2]}
 LCM = {"method": "flash", "optimizer": "adamw", "lr_decay": False, "weight_decay": 0.01, "placement": "even"}
 # The papers' own rates are for tens of thousands of updates, so theirs is the lowest tried.
 RECIPES: dict[str, tuple[Settings, tuple[float, ...]]] = {
@@ -69,9 +70,10 @@ def recipes(options: Options) -> str:
 def fashion(options: Options) -> str:
     """The same defaults on a flow model with guidance, without the loss that only its latent can have."""
     judge, counts = Judge("demo", options), (*STEP_COUNTS, 16)
-    rows = [["Teacher, Euler with CFG", "", *(judge.kid(judge.teacher(Solver("euler", "simple"), n)) for n in counts)]]
+    euler = (judge.kid(judge.teacher(Solver("euler", "simple"), steps)) for steps in counts)
+    rows: list[list[object]] = [["Teacher, Euler with CFG", "", *euler]]
     for method in ("shortcut", "flash"):
-        for name, change in (("default", {}), ("`perceptual: 0`", {"perceptual": 0})):
+        for name, change in (("default", {}), ("GAN in place of the perceptual loss", WITH_GAN)):
             settings = {"method": method, "model": "demo", "saturation": 0} | change
             adapter, updates = train_for(5 if options.quick else SECONDS, settings, options)
             scores = (judge.kid(judge.student(adapter, steps)) for steps in counts)

@@ -36,7 +36,9 @@ class Solver(NamedTuple):
     first_sigma: float | None = None
 
     def __str__(self) -> str:
-        return f"`{self.sampler}`, `{self.scheduler}`" + (f" from sigma {self.first_sigma:g}" * bool(self.first_sigma))
+        return f"`{self.sampler}`, `{self.scheduler}`" + (
+            f" from sigma {self.first_sigma:g}" if self.first_sigma else ""
+        )
 
 
 CONVERGED, CONVERGED_STEPS = Solver("ipndm", "normal"), 24

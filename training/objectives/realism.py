@@ -98,9 +98,9 @@ class Realism:
     def adversarial_losses(self, samples: Samples, micro_step: int, stream: Stream) -> tuple[Tensor, Tensor]:
         """A least-squares GAN (Mao et al., arXiv 1611.04076, eq. 9), with 1 for real and 0 for the student's."""
         assert self.discriminator is not None
-        real, real_conditions = (part[: len(samples.latents)] for part in self.real(micro_step))
+        (real, real_conditions), count = self.real(micro_step), len(samples.latents)
         with torch.no_grad():
-            real_features = self._features(real, real_conditions, stream)
+            real_features = self._features(real[:count], real_conditions[:count], stream)
         fake_features = self._features(samples.latents, samples.conditions, stream)
         real_score, fake_score = self.discriminator(real_features), self.discriminator(fake_features.detach())
         student_loss = (self.discriminator(fake_features) - 1).square().mean()
