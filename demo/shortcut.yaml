@@ -8,5 +8,4 @@ steps: 7000
 rank: 64
 lr: 3e-3
 adversarial: [0, 0, 5, 5]
-dmd: [0, 0, 5, 5]
 report_samples: 0
