@@ -1,7 +1,6 @@
 """The adapter file: a LoRA under ComfyUI's module names, a step embedding, and what the nodes need to know."""
 
 import json
-import zlib
 from pathlib import Path
 from typing import Annotated, Literal
 
@@ -10,7 +9,7 @@ from pydantic import BaseModel, Field, ValidationError, model_validator
 from torch import Tensor
 
 from .errors import FewStepError
-from .files import read_metadata, read_tensors, write_tensors
+from .files import checksum, read_metadata, read_tensors, write_tensors
 from .samplers.embedding import ENCODING
 from .samplers.placement import Placement
 
@@ -59,14 +58,6 @@ class AdapterInfo(BaseModel, frozen=True, allow_inf_nan=False):
         return self
 
 
-def _checksum(tensors: dict[str, Tensor]) -> str:
-    value = 0
-    for name, tensor in sorted(tensors.items()):
-        value = zlib.crc32(f"{name}{tuple(tensor.shape)}{tensor.dtype}".encode(), value)
-        value = zlib.crc32(tensor.flatten().view(torch.uint8).numpy().data, value)
-    return f"{value:08x}"
-
-
 def _site_metadata(tensors: dict[str, Tensor], info: AdapterInfo) -> dict[str, str]:
     architecture, base = SITE_NAMES.get(info.family, (info.family.lower().replace(" ", "-"),) * 2)
     metadata = {
@@ -87,7 +78,7 @@ def write_adapter(
     path: Path, tensors: dict[str, Tensor], info: AdapterInfo, metadata: dict[str, str] | None = None
 ) -> None:
     halves = {name: tensor.detach().cpu().half().contiguous() for name, tensor in tensors.items()}
-    ours = {METADATA_KEY: info.model_dump_json(), CHECKSUM_KEY: _checksum(halves)}
+    ours = {METADATA_KEY: info.model_dump_json(), CHECKSUM_KEY: checksum(halves)}
     write_tensors(path, halves, _site_metadata(halves, info) | (metadata or {}) | ours)
 
 
@@ -125,7 +116,7 @@ def read_weights(path: Path) -> dict[str, Tensor]:
         if tensor.ndim and (tensor.float().abs() > LARGEST_WEIGHT).any():
             raise FewStepError(f"{path.name} has huge values in {key}: it is damaged, or its run diverged. {cure}")
     written = read_metadata(path).get(CHECKSUM_KEY)
-    if written is not None and written != _checksum(tensors):
+    if written is not None and written != checksum(tensors):
         raise FewStepError(f"{path.name} is damaged or was edited: its weights do not match its checksum. {cure}")
     if written is None and any(_ends_in_zeros(key, tensor) for key, tensor in tensors.items()):
         raise FewStepError(f"{path.name} is damaged: it ends in zeros. {cure}")

@@ -3,10 +3,14 @@
 import hashlib
 import json
 import os
+import shutil
+import time
+import zlib
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
+import torch
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import save
 from torch import Tensor
@@ -18,6 +22,19 @@ MODEL_NAME = "model.safetensors"
 PICTURE_NAME = "comparison.png"
 CARD_NAME = "README.md"
 REPORT_NAME = "report.html"
+SCORES_NAME = "scores.json"
+SNAPSHOTS_NAME = "snapshots"
+# On Windows a file cannot be replaced while a virus scanner or an indexer has it open.
+SECONDS_BETWEEN_TRIES = (0.1, 0.5, 1, 2, 4)
+
+
+def _move(scratch: Path, path: Path) -> None:
+    for seconds in SECONDS_BETWEEN_TRIES:
+        with suppress(PermissionError):
+            scratch.replace(path)
+            return
+        time.sleep(seconds)
+    scratch.replace(path)
 
 
 @contextmanager
@@ -25,17 +42,34 @@ def replacing(path: Path) -> Iterator[Path]:
     """Yields a scratch path that takes the place of `path` once it is safely on disk."""
     scratch = path.with_name(path.name + ".partial")
     try:
+        path.parent.mkdir(exist_ok=True)
         yield scratch
         with scratch.open("rb+") as file:
             os.fsync(file.fileno())
-        scratch.replace(path)
+        _move(scratch, path)
     except (OSError, SafetensorError) as error:
+        cure = "If the disk is full, free some space"
+        if isinstance(error, PermissionError):
+            cure = "Close any program that has it open, check the folder's permissions,"
         raise FewStepError(
-            f"Could not write {path}: {error}. If the disk is full, free some space and run again. "
-            "The last good save is untouched."
+            f"Could not write {path}: {error}. {cure} and run again. No older file was harmed."
         ) from error
     finally:
-        scratch.unlink(missing_ok=True)
+        with suppress(OSError):
+            scratch.unlink()
+
+
+def copy_file(source: Path, path: Path) -> None:
+    with replacing(path) as scratch:
+        shutil.copyfile(source, scratch)
+
+
+def checksum(tensors: dict[str, Tensor]) -> str:
+    value = 0
+    for name, tensor in sorted(tensors.items()):
+        value = zlib.crc32(f"{name}{tuple(tensor.shape)}{tensor.dtype}".encode(), value)
+        value = zlib.crc32(tensor.flatten().view(torch.uint8).numpy().data, value)
+    return f"{value:08x}"
 
 
 def write_tensors(path: Path, tensors: dict[str, Tensor], metadata: dict[str, str]) -> None:

@@ -104,7 +104,16 @@ def _train(arguments: argparse.Namespace, extra: list[str], parent: Parent | Non
     if arguments.dry_run:
         run.dry_run(config, confine_to)
         return 0
-    return 0 if run.train(config, listener, confine_to) else STOPPED
+    if not (finished := run.train(config, listener, confine_to)):
+        return STOPPED
+    if run.make_accelerator().is_main_process:
+        from ..host.sampling.model_card import write_model_card
+
+        try:
+            write_model_card(finished.folder, finished.flat())
+        except FewStepError as error:
+            logging.getLogger("fewstep").warning("The adapter is saved, but its model card failed. %s", error)
+    return 0
 
 
 def main(argv: Sequence[str] | None = None) -> int:

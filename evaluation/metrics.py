@@ -1,8 +1,11 @@
 """KID, FD-DINOv2, recall and CLIP score. They judge a model, so nothing here may feed a loss."""
 
-from collections.abc import Iterable
+import time
+from collections.abc import Callable, Iterable
+from concurrent.futures import Future
 from itertools import islice
-from typing import NamedTuple
+from threading import Thread
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -11,8 +14,31 @@ from torch.nn import functional
 from ..errors import FewStepError
 
 BATCH = 50
+DOWNLOAD_SECONDS = 600
 DINO = "facebook/dinov2-small"
 IMAGENET_MEAN, IMAGENET_DEVIATION = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
+
+
+def _fetched(name: str, load: Callable[[], Any]) -> Any:
+    """Loads in a thread, since a download that hangs can be neither cancelled nor timed from inside."""
+    result: Future = Future()
+
+    def work() -> None:
+        try:
+            result.set_result(load())
+        except Exception as error:
+            result.set_exception(error)
+
+    thread, deadline = Thread(target=work, daemon=True), time.monotonic() + DOWNLOAD_SECONDS
+    thread.start()
+    while thread.is_alive() and time.monotonic() < deadline:
+        thread.join(0.2)
+    if not result.done():
+        raise FewStepError(f"{name} did not arrive within {DOWNLOAD_SECONDS} seconds. Check the connection.")
+    try:
+        return result.result()
+    except (OSError, ValueError) as error:
+        raise FewStepError(f"Could not download or open {name}: {error}") from error
 
 
 def judged_size(picture_side: int) -> int:
@@ -26,10 +52,7 @@ class Dino:
     def __init__(self, size: int, device: torch.device) -> None:
         from transformers import AutoModel
 
-        try:
-            self.model = AutoModel.from_pretrained(DINO, use_safetensors=True).to(device).eval()
-        except OSError as error:
-            raise FewStepError(f"Could not download {DINO} from huggingface.co: {error}") from error
+        self.model = _fetched(DINO, lambda: AutoModel.from_pretrained(DINO, use_safetensors=True)).to(device).eval()
         self.size, self.device = size, device
         self.mean, self.deviation = (
             torch.tensor(values, device=device)[:, None, None] for values in (IMAGENET_MEAN, IMAGENET_DEVIATION)
@@ -89,6 +112,20 @@ def kernel_distance(first: Tensor, second: Tensor) -> Estimate:
     return Estimate(value, variance**0.5)
 
 
+def paired_kernel_terms(first: Tensor, second: Tensor) -> Tensor:
+    """Each row's part of KID, where row i of both sets shares a prompt and a seed. Their mean is the distance.
+
+    It leaves out the pairs of a row with its own partner (Gretton et al. 2012, lemma 6), so it stays unbiased, and
+    the luck of the draw that both sets share cancels.
+    """
+
+    def with_others(own: Tensor, other: Tensor) -> Tensor:
+        return _kernel_sums(own, other) - ((own * other).mean(1) + 1) ** 3
+
+    terms = with_others(first, first) - with_others(first, second)
+    return (terms + with_others(second, second) - with_others(second, first)) / (len(first) - 1)
+
+
 def recall(samples: Tensor, reference: Tensor, neighbours: int = 3) -> float:
     """The share of the reference within some sample's distance to its third-nearest fellow (arXiv 1904.06991)."""
     radii = torch.cat([torch.cdist(part, samples).kthvalue(neighbours + 1).values for part in samples.split(1000)])
@@ -102,11 +139,8 @@ class ClipScore:
     def __init__(self, name: str) -> None:
         from transformers import CLIPModel, CLIPProcessor
 
-        try:
-            self.model = CLIPModel.from_pretrained(name, use_safetensors=True).eval()
-            self.processor = CLIPProcessor.from_pretrained(name)
-        except (OSError, ValueError) as error:
-            raise FewStepError(f"clip_model: could not load {name}: {error}") from error
+        self.model = _fetched(name, lambda: CLIPModel.from_pretrained(name, use_safetensors=True)).eval()
+        self.processor = _fetched(name, lambda: CLIPProcessor.from_pretrained(name))
 
     @torch.no_grad()
     def __call__(self, pictures: Tensor, captions: list[str]) -> list[float]:

@@ -13,6 +13,16 @@ from ..files import replacing
 
 CURVE_POINTS = 150
 TEMPLATE = Path(__file__).with_name("report.html")
+MEANINGS = {
+    "distil": "The error against the teacher's jump. It falls fast, and may rise a little when DMD starts.",
+    "perceptual": "The same error, as the teacher's hidden layers see it. It should fall.",
+    "dmd": "How hard samples are pushed towards the teacher's. It need not fall.",
+    "critic": "How well the critic denoises the student's samples. It should level out.",
+    "adversarial": "How easily the discriminator spots the student. It should swing around a level.",
+    "discriminator": "The discriminator's own error. Near zero, it has won and teaches little.",
+    "flow": "The plain denoising error. It falls to a floor well above zero.",
+}
+GRADIENT_MEANING = "The size of the gradient before clipping. A lasting rise means that lr is too high."
 
 
 def _curve(points: list[tuple[int, float]]) -> dict[str, Any]:
@@ -28,26 +38,16 @@ def _curve(points: list[tuple[int, float]]) -> dict[str, Any]:
     return {"line": line, "low": low, "high": high, "first": points[0][0], "last": points[-1][0]}
 
 
-def write_report(
-    path: Path,
-    settings: dict[str, Any],
-    history: dict[str, list[tuple[int, float]]],
-    picture: Image.Image,
-    captions: list[str],
-    scores: dict[str, dict[str, float]],
-    note: str,
-) -> None:
+def write_report(path: Path, picture: Image.Image, history: dict[str, list[tuple[int, float]]], **parts: Any) -> None:
+    """`parts` are the template's config, captions, verdict, scores, notes and warnings."""
     png = io.BytesIO()
     picture.save(png, "PNG")
     template = Environment(autoescape=True).from_string(TEMPLATE.read_text(encoding="utf-8"))
     page = template.render(
-        config=settings,
         curves={name: _curve(points) for name, points in sorted(history.items())},
+        meanings={name: MEANINGS.get(name, GRADIENT_MEANING if "gradient" in name else "") for name in history},
         picture=base64.b64encode(png.getvalue()).decode(),
-        captions=captions,
-        scores=scores,
-        measures=list(dict.fromkeys(measure for row in scores.values() for measure in row)),
-        note=note,
+        **parts,
     )
     with replacing(path) as scratch:
         scratch.write_text(page, encoding="utf-8")

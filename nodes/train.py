@@ -16,6 +16,8 @@ from PIL import Image
 
 from ..errors import FewStepError
 from ..host.models.workflow import SOCKETS
+from ..host.sampling.adapters import adapter_names
+from ..host.sampling.export import KeyStyle, export_adapter
 from ..training.config import Task
 from . import train_cache
 from .child import Crash, run_child
@@ -126,6 +128,27 @@ class FewStepTrain(io.ComfyNode):
                     optional=True,
                     tooltip="One prompt a line. When filled, it replaces data.",
                 ),
+                io.Combo.Input(
+                    "init",
+                    options=[NONE, *adapter_names()],
+                    default=NONE,
+                    optional=True,
+                    tooltip="An adapter to start from: one of yours, or a LoRA such as DMD2, Lightning or LCM.",
+                ),
+                io.String.Input(
+                    "validation_prompts",
+                    default="",
+                    multiline=True,
+                    optional=True,
+                    tooltip="One prompt a line, for the previews and the scores. They are not trained on.",
+                ),
+                io.Combo.Input(
+                    "export",
+                    options=[NONE, *get_args(KeyStyle)],
+                    default=NONE,
+                    optional=True,
+                    tooltip="Also writes a Flash adapter for other programs: kohya is for Forge and A1111.",
+                ),
             ],
             outputs=[
                 io.Custom("COMBO").Output(
@@ -159,7 +182,7 @@ class FewStepTrain(io.ComfyNode):
                 settings = job_settings(inputs, run, Path(scratch), graph)
                 if inputs.check_only:
                     return _check(settings, run, status)
-                return _train(settings, source_files(settings, Path(scratch)), run, status)
+                return _train(settings, source_files(settings, Path(scratch)), run, status, inputs.export)
         except comfy.model_management.InterruptProcessingException:
             status.show(f"Cancelled. {'' if inputs.check_only else _last_save(run)}", "stopped")
             raise
@@ -212,7 +235,7 @@ def _check(settings: dict[str, Any], run: RunFolder, status: Status) -> io.NodeO
     return io.NodeOutput(ExecutionBlocker(None), ExecutionBlocker(None), ui=status.as_ui())
 
 
-def _train(settings: dict[str, Any], reads: list[Path], run: RunFolder, status: Status) -> io.NodeOutput:
+def _train(settings: dict[str, Any], reads: list[Path], run: RunFolder, status: Status, export: Any) -> io.NodeOutput:
     sources, is_new = train_cache.stamps(reads), not run.path.exists()
     run.path.mkdir(parents=True, exist_ok=True)
     try:
@@ -223,8 +246,29 @@ def _train(settings: dict[str, Any], reads: list[Path], run: RunFolder, status: 
             run.remove_if_bare()
         raise
     adapter = install_adapter(run.adapter, run.name)
-    comparison = torch.from_numpy(np.array(Image.open(run.comparison)))[None] / 255
-    train_cache.remember(run.name, sources | train_cache.stamps([adapter, run.adapter, run.report]))
-    status.adapter, status.report = adapter.name, run.name
+    made = [adapter, run.adapter, run.report]
+    if export != NONE:
+        made.append(_export(run, adapter, export, status))
+    if run.is_scored():
+        train_cache.remember(run.name, sources | train_cache.stamps(made))
+    else:
+        train_cache.forget(run.name)
+    comparison = ExecutionBlocker(None)
+    if run.comparison.exists():
+        comparison = torch.from_numpy(np.array(Image.open(run.comparison)))[None] / 255
+    status.adapter, status.report = adapter.name, run.name if run.report.exists() else None
+    status.notes.sort(key=lambda note: not note.startswith("Verdict"))
     status.show(f"Saved as loras/{adapter.name}", "done")
     return io.NodeOutput(adapter.name, comparison, ui=status.as_ui())
+
+
+def _export(run: RunFolder, adapter: Path, style: KeyStyle, status: Status) -> Path:
+    """Named after the installed adapter, so a later one replaces no earlier export."""
+    path = run.path / f"{adapter.stem}_{style}.safetensors"
+    try:
+        path.unlink(missing_ok=True)
+        export_adapter(run.adapter, style, path)
+        status.notes.insert(0, reworded(f"Exported as {path}"))
+    except (FewStepError, OSError) as error:
+        status.warnings.append(reworded(f"The adapter is saved, but its export failed. {error}"))
+    return path

@@ -24,13 +24,18 @@ def remember(name: str, files: Stamps) -> None:
     _results[name] = files
 
 
+def forget(name: str) -> None:
+    """Makes ComfyUI run the node again."""
+    _results.pop(name, None)
+    _changes[name] += 1
+
+
 def changes(name: str | None) -> int:
     """A linked name is not known yet, so it could be that of any run."""
     names = list(_results.keys() | _changes.keys()) if name is None else [name]
     for each in names:
         if each in _results and stamps(_results[each]) != _results[each]:
-            del _results[each]
-            _changes[each] += 1
+            forget(each)
     return sum(_changes[each] for each in names)
 
 

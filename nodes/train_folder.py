@@ -12,7 +12,7 @@ from PIL import Image
 from safetensors import SafetensorError, safe_open
 
 from ..errors import FewStepError
-from ..files import ADAPTER_NAME, PICTURE_NAME, REPORT_NAME, read_metadata, replacing
+from ..files import ADAPTER_NAME, PICTURE_NAME, REPORT_NAME, SCORES_NAME, copy_file, read_metadata
 from ..host.models import demo
 
 MAX_NAME = 64
@@ -54,6 +54,13 @@ class RunFolder:
         except (OSError, SafetensorError, ValueError, KeyError, TypeError):
             return {}
 
+    def is_scored(self) -> bool:
+        """False if the scores or the report failed, so that running again has work to do."""
+        try:
+            return json.loads((self.path / SCORES_NAME).read_bytes())["complete"]
+        except (OSError, ValueError, KeyError):
+            return False
+
     def remove_if_bare(self) -> None:
         files = [path for path in self.path.rglob("*") if path.is_file() and path != self.log]
         if not self.state.exists() and sum(path.stat().st_size for path in files) < BARE_BYTES:
@@ -76,8 +83,7 @@ def install_adapter(adapter: Path, name: str) -> Path:
         candidate = f"{name}.safetensors" if number == 1 else f"{name}_{number}.safetensors"
         existing = folder_paths.get_full_path("loras", candidate)
         if existing is None and not (demo.FOLDER / candidate).exists():
-            with replacing(folder / candidate) as scratch:
-                shutil.copyfile(adapter, scratch)
+            copy_file(adapter, folder / candidate)
             return folder / candidate
         if existing and _is_same(Path(existing), adapter):
             return Path(existing)

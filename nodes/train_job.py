@@ -14,6 +14,7 @@ from ..errors import FewStepError
 from ..host.models.graph import Graph, Node
 from ..host.models.teacher import Teacher, files_under
 from ..host.models.workflow import SOCKETS, TRAIN_NODE, open_workflow
+from ..host.sampling.adapters import adapter_names, adapter_path
 from ..training.config import Config
 from ..training.config_file import build_config, parse_settings
 from .train_data import data_path, files_around
@@ -22,6 +23,7 @@ from .train_wording import PROMPTS_NAME
 
 NONE = "none"
 PATH_KEYS = {"model", "data", "output", "cache", "text_encoder", "vae", "control", "clip_model", "workflow", "loras"}
+PATH_KEYS |= {"init", "validation"}
 MODEL_FOLDERS = ("checkpoints", "diffusion_models", "text_encoders", "vae", "loras", "embeddings")
 LORA_KEY = re.compile(r"lora[._]|lokr_|hada_")
 DEMO_PREVIEW_EVERY = 50
@@ -49,6 +51,9 @@ class Inputs:
     config: str = ""
     check_only: bool = False
     prompts: str = ""
+    init: str = NONE
+    validation_prompts: str = ""
+    export: str = NONE
 
 
 def model_names(*kinds: str) -> list[str]:
@@ -81,6 +86,15 @@ def job_settings(inputs: Inputs, run: RunFolder, scratch: Path, graph: Graph | N
         settings["data"] = str(data)
     elif found := data_path(inputs.data):
         settings["data"] = str(found)
+    if inputs.validation_prompts.strip():
+        (held_out := scratch / "validation.txt").write_text(inputs.validation_prompts, "utf-8", "replace")
+        settings["validation"] = str(held_out)
+    if inputs.init != NONE:
+        settings["init"] = str(_listed_adapter(inputs.init))
+    if inputs.export != NONE and inputs.method != "flash":
+        raise FewStepError(
+            "export: other programs can run only a Flash adapter. Set method to flash, or export to none."
+        )
     config = build_config(settings)
     # Also refuses at once a graph that cannot be honoured.
     is_demo = config.model == "demo" or (graph is not None and _teacher_of(settings).architecture is not None)
@@ -137,6 +151,12 @@ def _teacher_settings(inputs: Inputs, graph: Graph | None, scratch: Path) -> dic
     return settings
 
 
+def _listed_adapter(name: str) -> Path:
+    if name not in adapter_names():
+        raise FewStepError(f"init: there is no {name} in ComfyUI's models/loras.")
+    return adapter_path(name)
+
+
 def _teacher_file(name: str) -> str:
     path = _model_file(name, "checkpoints", "diffusion_models")
     try:
@@ -163,8 +183,9 @@ def _node_defaults(inputs: Inputs, config: Config, run: RunFolder, is_demo: bool
         "preview_every": min(every, max(MIN_PREVIEW_EVERY, config.steps // PREVIEWS_OF_A_SHORT_RUN))
     }
     if inputs.batch_size:
-        # The widget counts images per update. A saved run keeps the accumulation that it began with.
-        defaults["accumulation"] = run.saved_run().get("accumulation", 1)
+        # The widget counts images per update. A saved run of that size keeps the accumulation that it began with.
+        saved = run.saved_run()
+        defaults["accumulation"] = saved.get("accumulation", 1) if saved.get("batch_size") == inputs.batch_size else 1
     if comfy.model_management.get_torch_device().type == "cpu":
         defaults["device"] = "cpu"
     return defaults

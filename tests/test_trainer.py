@@ -127,13 +127,14 @@ def test_a_changed_run_is_refused_with_the_difference(tmp_path):
         train(output, lr=0.001)
     assert train(output, lr=0.001, save_every=50)
     assert (output / "state.safetensors").read_bytes() == before
-    (output / "state.safetensors").unlink()
+    for save in output.glob("state*.safetensors"):
+        save.unlink()
     with pytest.raises(FewStepError, match="holds adapter.safetensors but no run"):
         train(output)
 
 
 @pytest.mark.parametrize(
-    "failure", ["disk is full", "NaN or infinite at step 3", "(?s)Out of memory.*batch_size: 1 with accumulation: 4"]
+    "failure", ["disk is full", "NaN or infinite, from step 3", "(?s)Out of memory.*batch_size: 1 with accumulation: 4"]
 )
 def test_a_failure_is_explained_and_leaves_the_last_good_save(failure, tmp_path, monkeypatch):
     backward = Distillation.backward
@@ -146,7 +147,7 @@ def test_a_failure_is_explained_and_leaves_the_last_good_save(failure, tmp_path,
         losses = backward(self, micro_step, progress)
         if micro_step == 2 and "disk" in failure:
             monkeypatch.setattr(Path, "write_bytes", write_half)
-        elif micro_step == 2 and "NaN" in failure:
+        elif micro_step >= 2 and "NaN" in failure:
             next(iter(self.net.trainable("student").values())).grad[0] = torch.nan
         elif micro_step == 2:
             torch.empty(2**60, dtype=torch.uint8)
@@ -154,12 +155,12 @@ def test_a_failure_is_explained_and_leaves_the_last_good_save(failure, tmp_path,
 
     monkeypatch.setattr(Distillation, "backward", failing)
     with pytest.raises(FewStepError, match=failure):
-        train(tmp_path)
+        train(tmp_path, steps=5)
     assert saved_step(tmp_path) == 2
     assert all(value.isfinite().all() for value in read_tensors(tmp_path / "state.safetensors").values())
     assert not list(tmp_path.glob("*.partial"))
     monkeypatch.undo()
-    assert train(tmp_path)
+    assert train(tmp_path, steps=5)
 
 
 def test_a_dry_run_estimates_checks_all_captions_and_saves_nothing(tmp_path):
@@ -237,7 +238,9 @@ def write_clip_model(folder):
 
 def test_the_logs_previews_and_report(tmp_path, monkeypatch):
     monkeypatch.setattr(ModelFiles, "find", lambda *_: tiny.Files("sd3"))
-    (tmp_path / "prompts.txt").write_text("<script>alert(1)</script> {{ 7 * 7 }}")
+    (tmp_path / "data").mkdir()
+    (tmp_path / "data/notes.xyz").write_text("stray")
+    (tmp_path / "data/prompts.txt").write_text("<script>alert(1)</script> {{ 7 * 7 }}")
     settings = {
         "resolution": 64,
         "check_teacher": False,
@@ -245,12 +248,22 @@ def test_the_logs_previews_and_report(tmp_path, monkeypatch):
         "report_samples": 8,
         "clip_model": write_clip_model(tmp_path / "clip"),
     }
-    train(tmp_path / "run", data=str(tmp_path / "prompts.txt"), **settings)
+    train(tmp_path / "run", data=str(tmp_path / "data"), **settings)
     page = (tmp_path / "run/report.html").read_text()
     assert "&lt;script&gt;alert(1)&lt;/script&gt; {{ 7 * 7 }}" in page
     assert not any(part in page for part in ("<script", "http", "nan<"))
     assert all(
-        part in page for part in ("<th>FD-DINOv2", "<th>CLIP score", "Student, 2 steps", "<polyline", "data:image/png")
+        part in page
+        for part in (
+            "<th>KID",
+            "<th>Likeness",
+            "At 4 steps the adapter",
+            "Skipped (1)",
+            "<th>CLIP score",
+            "Student, 2 steps",
+            "<polyline",
+            "data:image/png",
+        )
     )
     assert sorted(int(path.stem) for path in (tmp_path / "run/previews").iterdir()) == [0, 2, 4]
     board = EventAccumulator(str(tmp_path / "run/tensorboard")).Reload()

@@ -63,6 +63,7 @@ class Config(BaseModel):
     control: Name | None = None
     shift: float | None = Field(None, gt=0, le=100)
     from_scratch: bool = False
+    init: Name | None = None
 
     resolution: int = Field(1024, ge=16, le=4096, multiple_of=16)
     sizes: Annotated[tuple[Annotated[tuple[Side, Side], BeforeValidator(_as_size)], ...], repeated(1)] = Field(
@@ -74,6 +75,7 @@ class Config(BaseModel):
     cache: Name | None = None
 
     steps: int = Field(4000, ge=1, le=10_000_000)
+    hours: float | None = Field(None, gt=0, le=10_000)
     batch_size: int = Field(1, ge=1, le=4096)
     accumulation: int = Field(4, ge=1, le=1024)
     seed: int = Field(0, ge=0, lt=2**64)
@@ -97,6 +99,7 @@ class Config(BaseModel):
     preview_every: int = Field(250, ge=0)
     report_samples: int = Field(32, ge=0, le=50_000)
     clip_model: Name | None = None
+    validation: Name | None = None
 
     @model_validator(mode="after")
     def _check_combinations(self) -> "Config":
@@ -108,6 +111,8 @@ class Config(BaseModel):
             raise ValueError("clip_skip: 1 is the last layer and 2 the one before it, so 0 names none")
         if self.from_scratch and (self.workflow or self.loras):
             raise ValueError("from_scratch: it has no teacher, so workflow and loras have no effect. Remove them")
+        if self.from_scratch and self.init:
+            raise ValueError("init: from_scratch starts from random weights. Remove one of the two keys")
         if self.task == "edit" and (self.from_scratch or self.method == "flow"):
             raise ValueError("task: edit learns from the teacher's edits, so it needs method shortcut or flash")
         if self.guidance[0] > self.guidance[1]:
@@ -148,18 +153,12 @@ KEYS = (*Config.model_fields, *OBJECTIVE_KEYS)
 # Keys that may change when a run resumes. Files are compared by content, so their paths are free too.
 FREE_ON_RESUME = frozenset(
     {"output", "cache", "device", "gradient_checkpointing", "save_every", "preview_every", "report_samples"}
-    | {
-        "clip_model",
-        "model",
-        "text_encoder",
-        "vae",
-        "control",
-        "data",
-        "workflow",
-        "loras",
-        "clip_skip",
-        "check_teacher",
-    }
+    | {"clip_model", "validation", "check_teacher"}
+    | {"model", "text_encoder", "vae", "control", "data", "workflow", "loras", "clip_skip"}
+)
+# Keys that a run remembers, and that may change too: its length, and all that decides its memory.
+ADJUSTABLE = frozenset(
+    {"steps", "hours", "batch_size", "accumulation", "fp8_base", "precision", "rank", "frames", "resolution", "sizes"}
 )
 
 

@@ -103,6 +103,8 @@ def build_config(values: dict[str, Any]) -> Config:
     if name not in presets:
         raise FewStepError(f"preset: must be one of {', '.join(presets)}, not {name!r}.")
     preset = read_settings(presets[name])
+    if "hours" in values:
+        preset.pop("steps", None)
     config = parse_config(preset | values)
     if config.method != preset["method"]:
         raise FewStepError(f"preset: {name} is for method {preset['method']}, not {config.method}.")

@@ -68,7 +68,6 @@ class Monitor:
 
     def _write_preview(self) -> None:
         picture, path = self.preview(), self.config.folder / "previews" / f"{self.step:07}.png"
-        path.parent.mkdir(exist_ok=True)
         with replacing(path) as scratch:
             picture.save(scratch, "PNG")
         self._on_board(SummaryWriter.add_image, "preview", np.array(picture), self.step, dataformats="HWC")

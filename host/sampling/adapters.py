@@ -7,13 +7,14 @@ import folder_paths
 
 from ...adapter_file import EMBEDDING_PREFIX, AdapterInfo, read_adapter_info, read_weights
 from ...errors import FewStepError
+from ...files import SNAPSHOTS_NAME
 from ..models import demo
 from ..models.families import family_of
 from ..models.fingerprint import VALUES, matches
+from ..models.lora_keys import by_module, lora_patches
 from ..models.model_schedule import shifted
 from .already_loaded import Probes, is_merged
 from .any_sampler import KEY, Loaded, flash_jump
-from .lora_keys import by_module, lora_patches
 from .reach import limit_reach
 from .shortcut_patch import ShortcutPatch
 from .teacher_match import require_same_prediction
@@ -32,11 +33,17 @@ def _shipped() -> list[str]:
     return [name for name in SHIPPED_ADAPTERS if (demo.FOLDER / name).is_file()]
 
 
+def _snapshots() -> dict[str, Path]:
+    """Those of the runs in output/fewstep, also while they train."""
+    paths = Path(folder_paths.get_output_directory()).glob(f"fewstep/*/{SNAPSHOTS_NAME}/*.safetensors")
+    return {f"{SNAPSHOTS_NAME}/{path.parent.parent.name}/{path.name}": path for path in sorted(paths)}
+
+
 def adapter_names() -> list[str]:
     loras = [
         name for name in folder_paths.get_filename_list("loras") if name.lower().endswith((".safetensors", ".sft"))
     ]
-    return list(dict.fromkeys([*loras, *_shipped()]))
+    return list(dict.fromkeys([*loras, *_shipped(), *_snapshots()]))
 
 
 def adapter_path(name: str) -> Path:
@@ -45,6 +52,10 @@ def adapter_path(name: str) -> Path:
         return Path(found)
     if name in _shipped():
         return demo.FOLDER / name
+    if snapshot := _snapshots().get(name):
+        return snapshot
+    if name.startswith(f"{SNAPSHOTS_NAME}/"):
+        raise FewStepError(f"{name} is gone: a run keeps only a few snapshots. Refresh, and choose a newer one.")
     raise FewStepError(f"There is no {name} in ComfyUI's models/loras. Put it there and refresh.")
 
 

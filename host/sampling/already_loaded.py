@@ -14,7 +14,7 @@ from ...adapter_file import AdapterInfo, read_adapter_info
 from ...errors import FewStepError
 from ...files import read_tensors, tensor_names
 from ..models.fingerprint import VALUES, take_fingerprint
-from .lora_keys import weight_shapes
+from ..models.lora_keys import weight_shapes
 
 PROBES = 4
 LEAST_PROBE_SIZE = 256

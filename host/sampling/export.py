@@ -11,8 +11,8 @@ from torch import Tensor
 
 from ...adapter_file import AdapterInfo, read_adapter_info, read_weights, write_adapter
 from ...errors import FewStepError
+from ..models.lora_keys import by_module, require_sound_pair
 from .elsewhere import usage_hint
-from .lora_keys import by_module, require_sound_pair
 
 KeyStyle = Literal["kohya", "diffusers"]
 Modules = dict[str, dict[str, Tensor]]

@@ -35,7 +35,7 @@ class Training:
     net: ComfyDenoiser
     trainer: Trainer
 
-    def export(self, folder: Path) -> Path:
+    def write_adapter(self, path: Path) -> None:
         config = self.plan.config
         info = AdapterInfo(
             method=config.method,
@@ -51,8 +51,12 @@ class Training:
             loras=self.plan.files.loras,
         )
         with self.trainer.ema.applied():
-            write_adapter(folder / ADAPTER_NAME, self.net.export(), info)
-            if config.from_scratch:
+            write_adapter(path, self.net.export(), info)
+
+    def export(self, folder: Path) -> Path:
+        self.write_adapter(folder / ADAPTER_NAME)
+        if self.plan.config.from_scratch:
+            with self.trainer.ema.applied():
                 network = self.base.model.diffusion_model
                 weights = {name: weight.half() for name, weight in network.state_dict().items()}
                 architecture = self.plan.files.architecture
@@ -79,6 +83,8 @@ def assemble(
     torch.manual_seed(config.seed)
     net = ComfyDenoiser(base.model, base.family, config, base.device, base.dtype, base.control)
     student = net.trainable("student")
+    if base.start:
+        base.start.load_into(student, net.placement)
     ema = Ema(student, config.ema)
     streams = Streams(config.seed, accelerator.process_index)
     objective = build_objective(net, config.objective, batches, streams, config.guidance, ema.applied)

@@ -20,6 +20,7 @@ from ..models.loading import embedding_folders, load_control
 from ..models.model_schedule import own_shift, shift_between, shifted
 from .conditioning import ComfyEncoder, require_task_fits
 from .plan import Plan
+from .warm_start import WarmStart
 
 # An adapter's shift is above 0, and the logarithm of no shift is 0.
 LEAST_SHIFT = 1e-9
@@ -38,6 +39,7 @@ class Base:
     digests: dict[str, str]
     shift: float | None
     """What the adapter brings to sampling, in the units of `shifted`. None for the model's own."""
+    start: WarmStart | None
 
     @torch.no_grad()
     def decode(self, latents: Tensor) -> Tensor:
@@ -66,7 +68,7 @@ def load_base(plan: Plan, device: torch.device) -> Base:
     shift = shift_between(own, sampling)
     if config.shift is not None:
         # A save holds the schedule's own units, which some runs of format 1 also typed.
-        is_saved = plan.saved.get("shift") == config.shift
+        is_saved = plan.saved.identity.get("shift") == config.shift
         shift = config.shift if is_saved else own_shift(own, plan.family, config.shift)
         sampling = shifted(own, shift)
     if shift is not None:
@@ -76,6 +78,7 @@ def load_base(plan: Plan, device: torch.device) -> Base:
     # Of the weights without their LoRAs, as the loaders take it.
     fingerprint = {} if config.from_scratch else take_fingerprint(patcher)
     control = load_control(plan.control, patcher) if plan.control else None
+    start = WarmStart.read(plan.init, patcher, plan.family.name, config) if plan.init else None
     _merge_patches(patcher, device)
     model.model_sampling = sampling
     digests = files.digests() | ({"control": digest_files(plan.control)} if plan.control else {})
@@ -90,6 +93,7 @@ def load_base(plan: Plan, device: torch.device) -> Base:
         dtype=dtype,
         digests=digests,
         shift=shift,
+        start=start,
     )
 
 

@@ -10,12 +10,13 @@ from ...training.config import FREE_ON_RESUME, Config
 from ...training.data.sources import DEFAULT_PROMPTS
 from ...training.objectives.distillation import DistillationSettings
 from ...training.optimizers import distillation_lr
-from ...training.saves import STATE_NAME, saved_identity
+from ...training.saves import SavedRun, find_save
 from ..models import demo
 from ..models.families import Family
 from ..models.loading import ModelFiles, find_file
 from ..models.teacher import Teacher
 from ..models.workflow import Workflow, open_workflow
+from .warm_start import init_defaults
 
 SQUARE_KEYS = {"resolution", "aspect_buckets"}
 TEACHER_KEYS = {"loras", "clip_skip", "shift", "negative_prompt", "sizes", "from_scratch", "targets"}
@@ -28,8 +29,11 @@ class Plan:
     family: Family
     files: Teacher
     control: Path | None
-    saved: dict[str, Any]
-    """The settings of the run that this one resumes, if any."""
+    saved: SavedRun
+    typed: frozenset[str]
+    """The keys that the user chose."""
+    init: Path | None
+    """The adapter to start from. A run that resumes no longer needs it."""
 
     @property
     def usual_guidance(self) -> float:
@@ -60,28 +64,46 @@ def workflow_defaults(workflow: Workflow, config: Config) -> dict[str, Any]:
     return defaults
 
 
-def plan_run(config: Config, files: ModelFiles | None = None) -> Plan:
-    """`files` take the place of those that the config names."""
+def _kept_settings(saved: SavedRun, config: Config) -> dict[str, Any]:
+    """A run keeps the defaults that it began with, whatever the pack's have become, but no key that was removed.
+
+    Another teacher is another run, though.
+    """
+    dropped = FREE_ON_RESUME | TEACHER_KEYS | saved.typed | {"hours"}
+    kept = {key: value for key, value in saved.identity.items() if key not in dropped}
+    if config.hours and (hours := saved.identity.get("hours")):
+        kept["steps"] = max(1, saved.step, round(saved.identity["steps"] * config.hours / hours))
+    return kept
+
+
+def plan_run(config: Config, files: ModelFiles | None = None, steps: int | None = None) -> Plan:
+    """`files` take the place of those that the config names. `steps` is how many were measured to fit in `hours`."""
     keys = config.model, config.workflow, config.text_encoder, config.vae, config.from_scratch
     workflow = Workflow(Teacher.of(files)) if files else open_workflow(*keys)
     teacher = workflow.teacher.styled(config.loras, config.clip_skip)
     control = find_file("control", config.control, "controlnet") if config.control else None
-    family, typed = workflow.family(for_training=True), config.model_fields_set
+    family, typed = workflow.family(for_training=True), frozenset(config.model_fields_set)
     if config.sizes and (idle := sorted(typed & SQUARE_KEYS)):
         raise FewStepError(f"{idle[0]}: has no effect beside sizes. Remove the key.")
-    saved = saved_identity(config.folder / STATE_NAME)
-    # A run keeps its own settings, whatever the pack's defaults have become. Another teacher is another run, though.
-    kept = {key: value for key, value in saved.items() if key not in FREE_ON_RESUME | TEACHER_KEYS}
+    if {"steps", "hours"} <= typed:
+        raise FewStepError("hours: it takes the place of steps. Keep one of the two.")
+    saved = find_save(config.folder)
+    init = find_file("init", config.init, "loras") if config.init and not saved.path else None
+    kept = (init_defaults(init) if init else {}) | _kept_settings(saved, config)
+    if steps:
+        config = config.model_copy(update={"steps": max(steps, saved.step)})
     if workflow.cfg is not None:
         kept.pop("guidance", None)
     config = config.with_defaults(family_defaults(family, config) | kept | workflow_defaults(workflow, config))
+    if config.steps < saved.step:
+        raise FewStepError(f"steps: this run is already at step {saved.step}. Set steps to that or more.")
     _require_suits_family(config, family)
     # A saved run has to keep the negative prompt that it began with.
-    if "negative_prompt" in typed and not saved:
+    if "negative_prompt" in typed and not saved.path:
         _require_negative_acts(config, family)
     if config.check_teacher and family.experts and (path := teacher.files.model):
         _require_whole_schedule(path, family.experts)
-    return Plan(config, family, teacher, control, saved)
+    return Plan(config, family, teacher, control, saved, typed, init)
 
 
 def _require_negative_acts(config: Config, family: Family) -> None:

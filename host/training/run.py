@@ -1,5 +1,6 @@
 """A training run from a config to its adapter and report, and the dry run."""
 
+import gc
 import logging
 import math
 import sqlite3
@@ -10,7 +11,7 @@ from contextlib import ExitStack, closing, contextmanager
 from datetime import timedelta
 from pathlib import Path
 from statistics import fmean
-from typing import Any
+from typing import Any, NamedTuple
 
 import psutil
 import torch
@@ -19,24 +20,26 @@ from comfy.cli_args import args as comfy_args
 from tqdm import tqdm
 
 from ...errors import FewStepError
-from ...files import REPORT_NAME
+from ...files import SCORES_NAME
 from ...samplers.noise import Streams
 from ...training.config import Config
 from ...training.data.cache import CACHE_NAME, cache_file
 from ...training.data.dataset import Dataset
 from ...training.data.order import Order
-from ...training.loop import run_updates
+from ...training.loop import Loop, follow_updates
 from ...training.monitor import Listener, Monitor
 from ...training.saves import Saves, claim_folder
 from ...training.settings import PHASES
+from ...training.snapshots import Snapshots
 from ...training.teacher import RolloutPool, RolloutSettings
 from ..models.model_schedule import prediction_type, shift_label
 from .assembly import Training, assemble
 from .base import Base, load_base
 from .batches import open_dataset
+from .finish import finish
 from .plan import Plan, plan_run
 from .teacher_check import require_denoises
-from .validation import Validation, scored_batches, shown_batches
+from .validation import Prompts, Validation
 
 log = logging.getLogger("fewstep")
 
@@ -58,7 +61,10 @@ def explaining_failures(config: Config) -> Iterator[None]:
     except (RuntimeError, MemoryError) as error:
         if not isinstance(error, torch.OutOfMemoryError | MemoryError) and "can't allocate memory" not in str(error):
             raise
-        raise FewStepError("Out of memory. Try, in this order:\n  " + "\n  ".join(memory_remedies(config))) from error
+        remedies = "\n  ".join(memory_remedies(config))
+        raise FewStepError(
+            f"Out of memory. The run resumes with any of these. Try, in this order:\n  {remedies}"
+        ) from error
 
 
 def memory_remedies(config: Config) -> list[str]:
@@ -76,12 +82,8 @@ def memory_remedies(config: Config) -> list[str]:
 
 def describe(plan: Plan, base: Base, dataset: Dataset, accelerator: Accelerator) -> None:
     config, sampling = plan.config, base.model.model_sampling
-    for note in dataset.findings.notes:
-        log.warning("%s", note)
-    for label, names in (("Skipped", dataset.findings.skipped), ("No caption", dataset.findings.uncaptioned)):
-        if names:
-            more = f", and {len(names) - 50} more" if len(names) > 50 else ""
-            log.warning("%s (%d): %s%s", label, len(names), ", ".join(names[:50]), more)
+    for warning in dataset.findings.warnings():
+        log.warning("%s", warning)
     sizes = ", ".join(f"{len(items)} at {width}x{height}" for (width, height), items in dataset.buckets().items())
     log.info("Plan: %s on %s, task %s, guidance %g-%g", config.method, base.family.name, config.task, *config.guidance)
     loras = ", ".join(f"{name} at {strength:g}" for name, strength in plan.files.loras.items())
@@ -104,10 +106,25 @@ def identity_of(base: Base) -> dict[str, Any]:
     return base.digests | {"shift": base.shift}
 
 
+def data_identity(dataset: Dataset) -> dict[str, str]:
+    return {"data": dataset.digest(), "contents": dataset.contents_digest()}
+
+
 def items_read(config: Config, dataset: Dataset, processes: int) -> set[int]:
     order = Order(list(dataset.buckets().values()), config.batch_size, config.seed, processes=processes)
-    judged = shown_batches(config, dataset) + scored_batches(config, dataset)
-    return order.items_read(config.steps * config.accumulation).union(*judged)
+    return order.items_read(config.steps * config.accumulation) | Prompts.choose(config, dataset, processes).items
+
+
+@contextmanager
+def judged_prompts(config: Config, base: Base, dataset: Dataset, processes: int) -> Iterator[Prompts]:
+    """Those of `validation`, encoded, or else some of the data's."""
+    if config.validation is None:
+        yield Prompts.choose(config, dataset, processes)
+        return
+    with closing(open_dataset(config.model_copy(update={"data": config.validation}), base, dataset.cache.path)) as own:
+        prompts = Prompts.choose(config, own, processes, is_held_out=True)
+        own.encode(base.encoder, prompts.items)
+        yield prompts
 
 
 def check_teacher(training: Training) -> None:
@@ -126,76 +143,110 @@ def show_teacher(validation: Validation, listener: Listener | None) -> None:
             listener({"step": 0, "steps": validation.config.steps, "preview": True, "text": "Before training"})
 
 
-def train(config: Config, listener: Listener | None = None, confine_to: Path | None = None) -> bool:
-    """Starts or resumes the run. Returns False if it was asked to stop, and saved."""
+def train(config: Config, listener: Listener | None = None, confine_to: Path | None = None) -> Config | None:
+    """Starts or resumes the run. Returns its complete config, or None if it was asked to stop, and saved."""
     accelerator = make_accelerator()
     with ExitStack() as stack:
         if accelerator.is_main_process:
             stack.enter_context(claim_folder(config.folder))
-        with explaining_failures(config):
-            plan = plan_run(config)
-        config = plan.config
+        plan = _timed_plan(config, accelerator, confine_to)
+        config, processes = plan.config, accelerator.num_processes
         stack.enter_context(explaining_failures(config))
         base = load_base(plan, accelerator.device)
-        saves = Saves(config)
-        saves.require_same(identity_of(base) | {"processes": accelerator.num_processes})
+        saves = Saves(config, plan.saved, plan.typed)
+        saves.require_same(identity_of(base) | {"processes": processes})
         with accelerator.main_process_first():
             dataset = open_dataset(config, base, cache_file(config), confine_to, quiet=not accelerator.is_main_process)
             stack.callback(dataset.close)
-            saves.require_same({"data": dataset.digest()})
+            saves.require_same(data_identity(dataset))
             if accelerator.is_main_process:
                 describe(plan, base, dataset, accelerator)
                 base.encoder.require_vae()
-                dataset.encode(base.encoder, items_read(config, dataset, accelerator.num_processes))
+                dataset.encode(base.encoder, items_read(config, dataset, processes))
+                prompts = stack.enter_context(judged_prompts(config, base, dataset, processes))
         training = assemble(plan, base, dataset, accelerator)
-        trainer = training.trainer
-        history = saves.resume(trainer)
-        if not trainer.step:
+        history = saves.resume(training.trainer)
+        if not training.trainer.step:
             check_teacher(training)
+        training.trainer.rehearse()
         if not accelerator.is_main_process:
-            return run_updates(trainer, saves, history, lambda _: None)
+            return config if follow_updates(training.trainer) else None
+        loop = Loop(training.trainer, saves, Snapshots(config, training.write_adapter), history)
+        return config if _lead(loop, Validation(training, prompts), listener) else None
 
-        if trainer.step:
-            log.info("Resuming at step %d.", trainer.step)
-        validation, was_finished = Validation(training), trainer.step == config.steps
-        if config.preview_every and not trainer.step:
-            show_teacher(validation, listener)
-        monitor = stack.enter_context(Monitor(config, trainer.step, validation.preview, listener))
-        if not run_updates(trainer, saves, history, monitor.after_update):
+
+def _lead(loop: Loop, validation: Validation, listener: Listener | None) -> bool:
+    """The main process's part."""
+    trainer, config = loop.trainer, loop.trainer.config
+    if trainer.step:
+        log.info("Resuming at step %d.", trainer.step)
+    elif config.preview_every:
+        show_teacher(validation, listener)
+    if has_work := trainer.step < config.steps:
+        loop.snapshots.keep_result()
+        (config.folder / SCORES_NAME).unlink(missing_ok=True)
+    with Monitor(config, trainer.step, validation.preview, listener) as monitor:
+        if not loop.run(monitor.after_update):
             log.info("Stopped and saved at step %d. Run the same command to resume.", trainer.step)
+            if (snapshot := loop.snapshots.path(trainer.step)).exists():
+                log.info("The adapter so far: %s", snapshot)
             return False
-        monitor.close()
-        log.info("Adapter: %s", training.export(config.folder))
-        if not (was_finished and (config.folder / REPORT_NAME).exists()):
-            validation.write_report(history)
-        log.info("Report: %s", config.folder / REPORT_NAME)
-        return True
+    finish(validation, loop.snapshots, loop.history, has_work)
+    return True
 
 
-def dry_run(config: Config, confine_to: Path | None = None) -> None:
-    """Checks everything, then times a few real updates. Writes nothing that stays."""
+def _timed_plan(config: Config, accelerator: Accelerator, confine_to: Path | None) -> Plan:
+    """Turns `hours` into steps once. From then on the save holds both, so a resumed run stays the same run."""
     with explaining_failures(config):
-        accelerator, plan = make_accelerator(), plan_run(config)
-    config = plan.config
+        plan = plan_run(config)
+    if not config.hours or plan.saved.identity.get("hours"):
+        return plan
+    log.info("Timing a few updates, to see how many fit in %g hours.", config.hours)
+    seconds = torch.tensor(_trial(plan, accelerator, confine_to).seconds, device=accelerator.device)
+    gc.collect()
+    return plan_run(config, steps=_steps_in(config.hours, float(accelerator.reduce(seconds, "mean"))))
+
+
+def _steps_in(hours: float, seconds: float) -> int:
+    return max(1, round(hours * 3600 / seconds))
+
+
+class Trial(NamedTuple):
+    seconds: float
+    """For one update."""
+    disk: int
+    memory: int
+
+
+def _trial(plan: Plan, accelerator: Accelerator, confine_to: Path | None, announce: bool = False) -> Trial:
+    """Checks everything, then times a few real updates. Writes nothing that stays."""
+    config, processes = plan.config, accelerator.num_processes
     with tempfile.TemporaryDirectory() as scratch, explaining_failures(config):
         base = load_base(plan, accelerator.device)
         with closing(open_dataset(config, base, Path(scratch) / CACHE_NAME, confine_to)) as dataset:
-            Saves(config).require_same(identity_of(base) | {"data": dataset.digest()})
-            describe(plan, base, dataset, accelerator)
+            Saves(config, plan.saved, plan.typed).require_same(identity_of(base) | data_identity(dataset))
+            if announce:
+                describe(plan, base, dataset, accelerator)
             for caption in dataset.captions():
                 base.encoder.check_text(caption)
             base.encoder.require_vae()
-            disk = dataset.disk_needed(base.encoder, items_read(config, dataset, accelerator.num_processes))
+            with judged_prompts(config, base, dataset, processes):
+                disk = dataset.disk_needed(base.encoder, items_read(config, dataset, processes))
             largest = max(dataset.buckets().items(), key=lambda bucket: math.prod(bucket[0]))[1][: config.batch_size]
             dataset.encode(base.encoder, largest)
             training = assemble(plan, base, dataset, accelerator, [largest])
             check_teacher(training)
-            seconds = _seconds_per_update(training)
+            return Trial(_seconds_per_update(training), disk, _bytes_held(base.device))
+
+
+def dry_run(config: Config, confine_to: Path | None = None) -> None:
+    with explaining_failures(config):
+        accelerator, plan = make_accelerator(), plan_run(config)
+    seconds, disk, memory = _trial(plan, accelerator, confine_to, announce=True)
+    steps = _steps_in(config.hours, seconds) if config.hours else plan.config.steps
     log.info("Disk: %s for the encoded data", tqdm.format_sizeof(disk, "B"))
-    log.info("Estimated time: %s (%.2f s an update)", timedelta(seconds=round(seconds * config.steps)), seconds)
-    log.info(
-        "Memory: %.1f GB on the %s", _bytes_held(base.device) / 1e9, "GPU" if base.device.type == "cuda" else "CPU"
-    )
+    log.info("Estimated time: %s (%d updates of %.2f s)", timedelta(seconds=round(seconds * steps)), steps, seconds)
+    log.info("Memory: %.1f GB on the %s", memory / 1e9, "GPU" if accelerator.device.type == "cuda" else "CPU")
     log.info("Dry run: nothing was trained or saved.")
 
 

@@ -1,124 +1,105 @@
-"""Previews and the closing report: teacher and student on fixed seeds."""
+"""Draws teacher and student on fixed prompts and on seeds that training never uses."""
 
-from collections import defaultdict
+import time
 from collections.abc import Iterator
-from pathlib import Path
-from statistics import fmean
-from typing import Literal
+from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 from PIL import Image
 from torch import Tensor
-from tqdm import tqdm
 
-from ...adapter_file import Method
-from ...errors import FewStepError
-from ...evaluation.metrics import ClipScore, Dino, frechet_distance, judged_size
 from ...evaluation.pictures import comparison_picture, steps_label
-from ...evaluation.report import write_report
-from ...files import PICTURE_NAME, REPORT_NAME, replacing
+from ...files import replacing
 from ...samplers.noise import Stream
 from ...training.config import Config
 from ...training.data.dataset import Dataset
 from ...training.data.order import Order
-from ...training.generate import generate
-from ...training.saves import History
+from ...training.generate import Solver, generate
 from .assembly import Training
+from .batches import Collator
 
 TEACHER_STEPS = 32
 STUDENT_STEPS = (1, 2, 4)
 COLUMNS = 4
 
-Sampler = tuple[Method | Literal["teacher"], int]
+
+class Sampler(NamedTuple):
+    steps: int
+    solver: Solver | None = None
+    """The teacher's. None is the student."""
+
+    def __str__(self) -> str:
+        return steps_label("Teacher" if self.solver else "Student", self.steps)
 
 
-def shown_batches(config: Config, dataset: Dataset) -> list[list[int]]:
-    return _batches(config, dataset, COLUMNS, 1)
+@dataclass(frozen=True)
+class Prompts:
+    """The batches of item numbers that a run is shown and scored on."""
 
+    dataset: Dataset
+    shown: list[list[int]]
+    scored: list[list[int]]
+    origin: str
 
-def scored_batches(config: Config, dataset: Dataset) -> list[list[int]]:
-    size = min(config.report_samples, config.batch_size)
-    return _batches(config, dataset, -(-config.report_samples // size), size) if size else []
+    @classmethod
+    def choose(cls, config: Config, dataset: Dataset, processes: int, is_held_out: bool = False) -> "Prompts":
+        buckets = list(dataset.buckets().values())
+        size = max(1, min(config.report_samples, config.batch_size))
+        count = -(-config.report_samples // size)
+        shown, others = (Order(buckets, rows, config.seed + 1) for rows in (1, size))
+        scored = [others.items(number) for number in range(count)]
+        origin = "the validation prompts" if is_held_out else "prompts that were trained on"
+        trained = Order(buckets, config.batch_size, config.seed)
+        if not is_held_out and trained.per_epoch - count >= config.steps * config.accumulation * processes:
+            scored = [trained.items(trained.per_epoch - 1 - number)[:size] for number in range(count)]
+            origin = "items of the data that training never reached"
+        return cls(dataset, [shown.items(number) for number in range(COLUMNS)], scored, origin)
 
+    @property
+    def items(self) -> set[int]:
+        return set().union(*self.shown, *self.scored)
 
-def _batches(config: Config, dataset: Dataset, count: int, size: int) -> list[list[int]]:
-    order = Order(list(dataset.buckets().values()), size, config.seed + 1)
-    return [order.items(number) for number in range(count)]
+    def captions(self, batches: list[list[int]]) -> list[str]:
+        return [self.dataset.item(number)[0] for numbers in batches for number in numbers]
 
 
 class Validation:
-    def __init__(self, training: Training) -> None:
-        self.training, self.config = training, training.plan.config
-        self.clip_score = ClipScore(self.config.clip_model) if self.config.clip_model else None
-        method = self.config.method
-        self.best: Sampler = (method if self.config.from_scratch else "teacher", TEACHER_STEPS)
-        few_steps: list[Sampler] = [] if self.config.from_scratch else [("teacher", 4)]
-        self.samplers: list[Sampler] = [self.best, *few_steps, *((method, steps) for steps in STUDENT_STEPS)]
+    def __init__(self, training: Training, prompts: Prompts) -> None:
+        self.training, self.config, self.prompts = training, training.plan.config, prompts
+        self.collate = Collator(self.config, training.base, prompts.dataset)
+        self.best = Sampler(TEACHER_STEPS, None if self.config.from_scratch else Solver())
         self._teacher_rows: dict[Sampler, list[Tensor]] = {}
-        self.columns = shown_batches(self.config, training.dataset)
 
-    def preview(self) -> Image.Image:
-        rows = {}
-        for sampler in self.samplers:
-            row = self._teacher_rows.get(sampler) or [
-                part[0] for part in self._generate(sampler, self.columns, "shown")
-            ]
-            if sampler[0] == "teacher":
+    def preview(self, solver: Solver | None = None) -> Image.Image:
+        rows, most = {}, STUDENT_STEPS[-1]
+        untrained = [] if self.config.from_scratch else [Sampler(most, solver or Solver(multistep=False))]
+        for sampler in (self.best, *untrained, *map(Sampler, STUDENT_STEPS)):
+            drawn = self.draw(sampler, self.prompts.shown, "shown")
+            row = self._teacher_rows.get(sampler) or [pictures[0] for pictures, _ in drawn]
+            if sampler.solver:
                 self._teacher_rows[sampler] = row
-            rows[_label(sampler)] = row
-        return comparison_picture(rows, self._captions(self.columns))
+            rows[str(sampler)] = row
+        return comparison_picture(rows, self.prompts.captions(self.prompts.shown))
 
     def write_first_preview(self) -> None:
         """Before any training, so that the user sees at once whether this is their model."""
-        path = self.config.folder / "previews" / f"{0:07}.png"
-        path.parent.mkdir(exist_ok=True)
-        with replacing(path) as scratch:
+        with replacing(self.config.folder / "previews" / f"{0:07}.png") as scratch:
             self.preview().save(scratch, "PNG")
 
-    def write_report(self, history: History) -> Path:
-        picture = self.preview()
-        with replacing(self.config.folder / PICTURE_NAME) as scratch:
-            picture.save(scratch, "PNG")
-        try:
-            scores, note = self._scores()
-        except FewStepError as error:
-            scores, note = {}, f"Not measured. {error}"
-        path = self.config.folder / REPORT_NAME
-        write_report(path, self.config.flat(), history, picture, self._captions(self.columns), scores, note)
-        return path
-
-    def _scores(self) -> tuple[dict[str, dict[str, float]], str]:
-        if self.config.report_samples < 2:
-            return {}, "Not measured: report_samples is below 2."
-        batches = scored_batches(self.config, self.training.dataset)
-        dino = Dino(judged_size(self.config.resolution), self.training.base.device)
-        reference = dino.of_all(self._generate(self.best, batches, "reference"))
-        scores: dict[str, dict[str, float]] = defaultdict(dict)
-        for sampler in tqdm(self.samplers, "Scoring"):
-            features, agreement = [], []
-            for numbers, pictures in zip(batches, self._generate(sampler, batches, "scored"), strict=True):
-                features.append(dino(pictures))
-                agreement += self.clip_score(pictures, self._captions([numbers])) if self.clip_score else []
-            scores[_label(sampler)]["FD-DINOv2"] = frechet_distance(torch.cat(features), reference)
-            if agreement:
-                scores[_label(sampler)]["CLIP score"] = fmean(agreement)
-        return scores, (
-            f"FD-DINOv2 of {len(reference)} samples of training prompts, against as many of the first row's on other "
-            "seeds. Lower is better. Few samples inflate every figure, so read each against the first row."
-        )
-
-    def _captions(self, batches: list[list[int]]) -> list[str]:
-        return [self.training.dataset.item(number)[0] for numbers in batches for number in numbers]
-
-    def _generate(self, sampler: Sampler, batches: list[list[int]], seeds: str) -> Iterator[Tensor]:
-        training, (who, steps) = self.training, sampler
+    def draw(self, sampler: Sampler, batches: list[list[int]], seeds: str) -> Iterator[tuple[Tensor, float]]:
+        """Each batch's pictures, and the seconds that sampling them took, without the VAE."""
+        training, guidance = self.training, self.training.plan.usual_guidance
         for index, numbers in enumerate(batches):
-            batch = training.collate(numbers)
+            batch = self.collate(numbers)
             noise = Stream(seeds, index).normal(batch.shape, training.base.device)
-            with training.trainer.ema.applied():
-                latents = generate(training.net, who, noise, batch.conditions, steps, training.plan.usual_guidance)
-            yield training.base.decode(latents)
-
-
-def _label(sampler: Sampler) -> str:
-    return steps_label("Teacher" if sampler[0] == "teacher" else "Student", sampler[1])
+            started = time.perf_counter()
+            with torch.no_grad(), training.trainer.ema.applied():
+                if sampler.solver:
+                    latents = sampler.solver.solve(training.net, noise, batch.conditions, sampler.steps, guidance)
+                else:
+                    method = self.config.method
+                    latents = generate(training.net, method, noise, batch.conditions, sampler.steps, guidance, index)
+            latents.cpu()  # Waits for the device.
+            seconds = time.perf_counter() - started
+            yield training.base.decode(latents), seconds

@@ -146,6 +146,13 @@ class Dataset:
             digest.update(repr(row).encode())
         return f"{len(self)} items, {digest.hexdigest()[:16]}"
 
+    def contents_digest(self) -> str:
+        """Unlike `digest`, the same at any size."""
+        digest = hashlib.sha256()
+        for row in self._samples.execute("SELECT DISTINCT content, caption FROM samples ORDER BY 1, 2"):
+            digest.update(repr(row).encode())
+        return digest.hexdigest()[:16]
+
     def buckets(self) -> dict[Size, range]:
         query = "SELECT width, height, min(rowid), max(rowid) FROM samples GROUP BY 1, 2 ORDER BY 1, 2"
         return {(width, height): range(first, last + 1) for width, height, first, last in self._samples.execute(query)}

@@ -71,6 +71,14 @@ class Findings:
         except BAD_FILE as error:
             self.problems.append(f"{place}: {getattr(error, 'strerror', None) or error}")
 
+    def warnings(self) -> list[str]:
+        lines = list(self.notes)
+        for label, names in (("Skipped", self.skipped), ("No caption", self.uncaptioned)):
+            if names:
+                more = f", and {len(names) - 50} more" if len(names) > 50 else ""
+                lines.append(f"{label} ({len(names)}): {', '.join(names[:50])}{more}")
+        return lines
+
     def stop_on_problems(self) -> None:
         if self.problems:
             lines = [problem[:PROBLEM_LENGTH] for problem in self.problems[:PROBLEMS_SHOWN]]
