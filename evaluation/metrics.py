@@ -1,5 +1,6 @@
 """KID, FD-DINOv2, recall and CLIP score. They judge a model, so nothing here may feed a loss."""
 
+import os
 import time
 from collections.abc import Callable, Iterable
 from concurrent.futures import Future
@@ -73,6 +74,25 @@ class Dino:
 
     def _resized(self, pictures: Tensor) -> Tensor:
         return functional.interpolate(pictures.movedim(-1, 1), (self.size, self.size), mode="bicubic", antialias=True)
+
+
+class Inception:
+    """The features of the original FID, from torch-fidelity, on 8-bit pictures of shape (rows, height, width, 3)."""
+
+    def __init__(self, device: torch.device) -> None:
+        try:
+            from torch_fidelity.feature_extractor_inceptionv3 import FeatureExtractorInceptionV3
+        except ImportError as error:
+            raise FewStepError("Inception FID needs a library: pip install torch-fidelity") from error
+        # The library's weights are a .pth file. This lets torch read tensors from it, and never run code.
+        os.environ["TORCH_FORCE_WEIGHTS_ONLY_LOAD"] = "1"
+        self.model = _fetched("Inception", lambda: FeatureExtractorInceptionV3("inception", ["2048"])).to(device)
+        self.device = device
+
+    @torch.no_grad()
+    def __call__(self, pictures: Tensor) -> Tensor:
+        parts = pictures.movedim(-1, 1).split(BATCH)
+        return torch.cat([self.model(part.contiguous().to(self.device))[0].cpu() for part in parts]).double()
 
 
 def frechet_distance(first: Tensor, second: Tensor) -> float:

@@ -48,6 +48,10 @@ class Score:
         return gap.value > CLEAR_GAP * gap.error
 
 
+def _steps(count: int) -> str:
+    return f"{count} step{'s' * (count != 1)}"
+
+
 def verdict(steps: int, student: Score, solvers: Mapping[int, Score], teacher: Score, teacher_steps: int) -> str:
     """`solvers` holds the best untrained solver by its number of steps."""
     beaten = max((count for count, solver in solvers.items() if student.beats(solver)), default=0)
@@ -56,11 +60,11 @@ def verdict(steps: int, student: Score, solvers: Mapping[int, Score], teacher: S
     samples, rival = len(student.cosines), "the teacher's best untrained solver"
     claims = []
     if beaten:
-        claims.append(f"beats {rival} at {beaten} steps")
+        claims.append(f"beats {rival} at {_steps(beaten)}")
     if level:
-        span = str(level[0]) + f" to {level[-1]}" * (len(level) > 1)
-        claims.append(f"cannot be told from {'it' if claims else rival} at {span} steps with {samples} samples")
+        span = f"{level[0]} to " * (len(level) > 1) + _steps(level[-1])
+        claims.append(f"cannot be told from {'it' if claims else rival} at {span} with {samples} samples")
     if better:
-        claims.append(f"is worse than {'it' if claims else rival} at {better} steps")
+        claims.append(f"is worse than {'it' if claims else rival} at {_steps(better)}")
     speed = f"runs at {teacher.seconds / student.seconds:.1f} times the speed of the teacher at {teacher_steps} steps"
-    return f"At {steps} step{'s' * (steps != 1)} the adapter {', '.join(claims)}, and {speed}."
+    return f"At {_steps(steps)} the adapter {', '.join(claims)}, and {speed}."

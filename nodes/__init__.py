@@ -2,6 +2,7 @@
 
 from comfy_api.latest import ComfyExtension, io
 
+from .compare import FewStepCompare
 from .loaders import FewStepDemoLoader, FewStepFlashLoader, FewStepShortcutPatch
 from .samplers import FewStepCustomSampler, FewStepFlashSampler, FewStepGuidedShortcutSampler, FewStepShortcutSampler
 from .train import FewStepTrain
@@ -22,4 +23,5 @@ class FewStepExtension(ComfyExtension):
             FewStepGuidedShortcutSampler,
             FewStepCustomSampler,
             FewStepTrain,
+            FewStepCompare,
         ]

@@ -60,7 +60,7 @@ def test_every_imported_library_is_required_by_the_pack_or_by_comfyui():
     listed = "\n".join((folder / "requirements.txt").read_text() for folder in (ROOT, COMFYUI))
     required = set(re.findall(r"^[\w-]+", listed.lower(), re.MULTILINE))
     imported = {name.split(".")[0] for package in MAY_IMPORT for file in files_of(package) for name in imports(file)}
-    optional = {"bitsandbytes"}
+    optional = {"bitsandbytes", "torch_fidelity"}
     libraries = imported - sys.stdlib_module_names - COMFYUI_MODULES - optional - {"fewstep"}
     distributions = packages_distributions()
     assert [name for name in libraries if not required & set(map(str.lower, distributions.get(name, [])))] == []

@@ -29,7 +29,7 @@ def source_latent():
 def test_every_node_loads_with_tooltips_and_a_help_page(server):
     nodes = {name: node for name, node in server.request("/object_info").items() if node["category"] == "FewStep"}
     assert set(nodes) == {page.stem for page in (ROOT / "web/docs").glob("*.md")}
-    assert len(nodes) == 8
+    assert len(nodes) == 9
     for name, node in nodes.items():
         inputs = node["input"].get("required", {}) | node["input"].get("optional", {})
         assert all(options["tooltip"] for _, options in inputs.values()), name
@@ -239,4 +239,5 @@ def test_the_eval_command_ranks_the_student_above_plain_euler(tmp_path):
         assert main([*words, *reference, "--comfyui", str(COMFYUI)]) == 0
         scores = json.loads((tmp_path / "scores.json").read_text())["scores"]
         assert 0 < scores["Student, 1 step"]["fd_dinov2"] < scores["Teacher, 1 step"]["fd_dinov2"]
+    assert "the adapter beats" in json.loads((tmp_path / "scores.json").read_text())["verdicts"]["Student"]
     assert Image.open(tmp_path / "comparison.png").height > 3 * 112

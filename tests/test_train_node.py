@@ -98,6 +98,10 @@ def test_sample_train_cancel_resume_and_sample_with_the_result(server):
     assert 40 <= stopped_at < 150
     assert client.headline == f"Cancelled. Saved at step {stopped_at}. Run again to resume."
     assert not psutil.Process(server.process.pid).children()
+    snapshot = Node(
+        "FewStepShortcutPatch", model=DEMO, adapter=f"snapshots/my run/step_{stopped_at:07}.safetensors", strength=1.0
+    )
+    assert server.images(sampler(model=snapshot), VAE).std() > 10
 
     inputs = {"steps": 1, "latent_image": empty(8)}
     student, euler = (
@@ -140,6 +144,8 @@ REFUSED = {
     r"not 'a\$\(touch b\)'": {"output_name": "a$(touch b)"},
     "may not set cache, output": {"config": "Output: elsewhere\ncache: elsewhere"},
     "There is no ../x.safetensors|not in": {"model": "../x.safetensors"},
+    "may not set init, validation": {"config": "init: ../a\nvalidation: ../b"},
+    "Set method to flash": {"export": "kohya"},
     "Did you mean rank": {"config": "rnak: 4"},
     "Both the config box and the node's inputs set steps": {"config": "steps: 9"},
     "line 1: .*leads outside ComfyUI's input folder": {"data": "table.jsonl"},
@@ -213,6 +219,17 @@ def test_a_finished_run_links_its_report_and_is_reused_until_its_files_change(se
     assert Client(server, node).headline == "Saved as loras/kept.safetensors"
     prompts.write_text("coat")
     assert "choose another output_name" in Client(server, node).headline
+
+
+def test_a_run_starts_from_an_adapter_goes_on_and_is_exported(server):
+    inputs = {"output_name": "shared", "method": "flash", "init": "demo_flash.safetensors", "export": "kohya"}
+    for steps, name in ((1, "shared"), (2, "shared_2")):
+        node = train_node(steps=steps, validation_prompts="sandal", **inputs)
+        assert Client(server, node).headline == f"Saved as loras/{name}.safetensors"
+    folder = server.base / "output/fewstep/shared"
+    assert all(key.startswith("lora_unet_") for key in load_file(folder / "shared_2_kohya.safetensors"))
+    assert "init: demo_flash.safetensors" in (folder / "README.md").read_text()
+    assert (folder / "report.html").read_text().count("<li>sandal</li>") == 4
 
 
 def test_a_killed_trainer_is_explained(server):
