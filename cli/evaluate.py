@@ -93,7 +93,8 @@ class Meter:
         self, batches: Iterable[Tensor], bar: tqdm, prompts: list[str] | None = None, each: int = 1
     ) -> Measured:
         parts: dict[str, list[Tensor]] = {name: [] for name in self.networks}
-        agreement, shown, count = [], [], 0
+        shown: list[Tensor] = []
+        agreement, count = [], 0
         for batch in batches:
             for name, network in self.networks.items():
                 parts[name].append(network(batch))

@@ -76,7 +76,7 @@ def _pairs(patcher: Any, tensors: dict[str, Tensor], path: Path) -> dict[str, Te
             margins = (first, shapes[key][axis] - first - size)
             up, down = (up, pad(down, margins)) if axis else (pad(up, (0, 0, *margins)), down)
         layers[key.removesuffix(".weight")].append((down, up))
-    weights = {}
+    weights: dict[str, Tensor] = {}
     for layer, parts in layers.items():
         downs, ups = zip(*parts, strict=True)
         weights |= {layer + DOWN: torch.cat(downs), layer + UP: torch.cat(ups, 1)}
