@@ -7,7 +7,7 @@ from fewstep.host.models import demo
 from pack import ROOT
 
 from .common import OUTPUT, Options, table
-from .samples import CONVERGED, CONVERGED_STEPS, Judge, Samples, Solver
+from .samples import CONVERGED, Judge, Samples, Solver
 
 # Each makes one call a step. The search changes one part of the solver at a time, in this order.
 CHOICES = {
@@ -38,8 +38,8 @@ def headline(options: Options) -> str:
         covered = recall(samples.features, reference.features)
         return [name, calls, judge.kid(samples), f"{covered:.2f}", *(f"{change:+.1%}" for change in changes)]
 
-    rows, shown = [row(f"Teacher: {CONVERGED}", CONVERGED_STEPS, teacher)], {}
-    shown[steps_label("Teacher", CONVERGED_STEPS)] = teacher
+    solver, calls = CONVERGED[judge.model]
+    rows, shown = [row(f"Teacher: {solver}", calls, teacher)], {steps_label("Teacher", calls): teacher}
     for calls in RIVAL_CALLS:
         solver = best_solver(judge, calls)
         rows.append(row(f"Rival: {solver}", calls, samples := judge.teacher(solver, calls)))

@@ -41,7 +41,8 @@ class Solver(NamedTuple):
         )
 
 
-CONVERGED, CONVERGED_STEPS = Solver("ipndm", "normal"), 24
+# The high orders that suit the unguided teacher leave speckle on the guided one.
+CONVERGED = {"cifar10": (Solver("ipndm", "beta"), 24), "demo": (Solver("euler", "simple"), 64)}
 
 
 @dataclass(frozen=True)
@@ -102,7 +103,7 @@ class Judge:
         return self._samples((digest_files(adapter), steps), draw, seeds)
 
     def converged(self, seeds: str) -> Samples:
-        return self.teacher(CONVERGED, CONVERGED_STEPS, seeds)
+        return self.teacher(*CONVERGED[self.model], seeds)
 
     def kid(self, samples: Samples) -> Estimate:
         return kernel_distance(samples.features, self.converged("reference").features)
