@@ -27,6 +27,13 @@ def protect_from_in_place_adds(diffusion_model: nn.Module, family: Family, has_c
             module.register_forward_pre_hook(_copy_input)
 
 
+def keep_rotary_positions_exact(diffusion_model: nn.Module, device: torch.device) -> None:
+    """CUDA's autocast would round the positions to bf16, which holds only every second one past 256."""
+    for module in diffusion_model.modules():
+        if type(module).__name__ == "EmbedND":
+            module.forward = torch.autocast(device.type, enabled=False)(module.forward)
+
+
 def unfuse_rotary_kernels(diffusion_model: nn.Module) -> None:
     """Anima's attention norms and rotates in one kernel, which has no backward pass. Given no angles, it only norms."""
 

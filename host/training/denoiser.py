@@ -20,7 +20,7 @@ from ...training.contract import Role, pick
 from ..models.families import Family
 from ..models.model_schedule import placement_for, schedule_of
 from ..models.step_hook import adding_to_timestep, embedding_width, takes_guidance
-from .backprop import checkpoint_blocks, protect_from_in_place_adds, unfuse_rotary_kernels
+from .backprop import checkpoint_blocks, keep_rotary_positions_exact, protect_from_in_place_adds, unfuse_rotary_kernels
 from .conditioning import Row
 from .features import hidden_states
 from .roles import LoraRoles, WholeModel
@@ -60,6 +60,7 @@ class ComfyDenoiser:
         )
         protect_from_in_place_adds(network, family, control is not None)
         unfuse_rotary_kernels(network)
+        keep_rotary_positions_exact(network, device)
         if config.gradient_checkpointing:
             checkpoint_blocks(network, family, lambda: self.roles.active, self.roles.switch_to)
 

@@ -4,10 +4,11 @@ import torch
 from fewstep.evaluation.metrics import recall
 from fewstep.evaluation.pictures import comparison_picture, steps_label
 from fewstep.host.models import demo
+from fewstep.host.sampling.solvers import Solver
 from pack import ROOT
 
 from .common import OUTPUT, Options, table
-from .samples import CONVERGED, Judge, Samples, Solver
+from .samples import CONVERGED, Judge, Samples
 
 # Each makes one call a step. The search changes one part of the solver at a time, in this order.
 CHOICES = {

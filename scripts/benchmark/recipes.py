@@ -7,13 +7,14 @@ from typing import Any
 
 import torch
 from fewstep.files import ADAPTER_NAME
+from fewstep.host.sampling.solvers import Solver
 from fewstep.training.objectives.distillation import Distillation
 from fewstep.training.optimizers import DISTILLATION_LR
 from torch import Tensor
 
 from .common import OUTPUT, Options, set_up, table
 from .lcm import LatentConsistency
-from .samples import Judge, Solver
+from .samples import Judge
 
 Settings = dict[str, Any]
 STEP_COUNTS = (1, 2, 4)

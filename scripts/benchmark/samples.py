@@ -1,14 +1,11 @@
 """Draws a built-in model's pictures through ComfyUI, and measures them against the teacher's converged ones."""
 
-import copy
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
-from typing import Any, NamedTuple
 
 import comfy.model_management
-import comfy.sample
 import torch
 from fewstep.evaluation.metrics import Estimate, kernel_distance
 from fewstep.files import digest_files
@@ -16,6 +13,7 @@ from fewstep.host.models import demo
 from fewstep.host.models.loading import ModelFiles
 from fewstep.host.sampling.pipeline import Pipeline
 from fewstep.host.sampling.samplers import plan_for_adapter, run_sampler
+from fewstep.host.sampling.solvers import Solver
 from fewstep.training.torch_internals import has_native_bf16
 from torch import Tensor
 
@@ -28,17 +26,6 @@ SHOWN = 10
 
 Draw = Callable[[str, dict[str, Tensor], int], Tensor]
 """From a prompt, an empty latent and a seed to finished latents."""
-
-
-class Solver(NamedTuple):
-    sampler: str
-    scheduler: str
-    first_sigma: float | None = None
-
-    def __str__(self) -> str:
-        return f"`{self.sampler}`, `{self.scheduler}`" + (
-            f" from sigma {self.first_sigma:g}" if self.first_sigma else ""
-        )
 
 
 # The high orders that suit the unguided teacher leave speckle on the guided one.
@@ -67,16 +54,6 @@ def pipeline_of(model: str, adapter: Path | None = None) -> Pipeline:
     return Pipeline(ModelFiles.find(model), str(adapter) if adapter else None)
 
 
-def starting_at(patcher: Any, sigma: float | None) -> Any:
-    """With its schedule cut there, every stock scheduler starts at `sigma`, from noise of unit variance."""
-    if sigma is None:
-        return patcher
-    clone, sampling = patcher.clone(), copy.deepcopy(patcher.get_model_object("model_sampling"))
-    sampling.set_sigmas(sampling.sigmas[sampling.sigmas <= sigma])
-    clone.add_object_patch("model_sampling", sampling)
-    return clone
-
-
 @dataclass(frozen=True)
 class Judge:
     model: str
@@ -84,13 +61,10 @@ class Judge:
 
     def teacher(self, solver: Solver, steps: int, seeds: str = "test") -> Samples:
         pipeline = pipeline_of(self.model)
-        model, cfg = starting_at(pipeline.teacher, solver.first_sigma), GUIDANCE if self.model == "demo" else 1.0
+        (model, plan), cfg = solver.plan(pipeline.teacher, steps), GUIDANCE if self.model == "demo" else 1.0
 
         def draw(prompt: str, latent: dict[str, Tensor], seed: int) -> Tensor:
-            noise, texts = comfy.sample.prepare_noise(latent["samples"], seed), map(pipeline.encode, (prompt, ""))
-            return comfy.sample.sample(
-                model, noise, steps, cfg, *solver[:2], *texts, latent["samples"], disable_pbar=True, seed=seed
-            )
+            return run_sampler(model, plan, pipeline.encode(prompt), latent, seed, pipeline.encode(""), cfg)["samples"]
 
         return self._samples((tuple(solver), steps), draw, seeds)
 
