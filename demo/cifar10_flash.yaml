@@ -2,4 +2,4 @@
 method: flash
 model: cifar10
 output: runs/cifar10_flash
-steps: 1000
+steps: 800

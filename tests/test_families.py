@@ -48,7 +48,7 @@ def test_gguf_is_refused():
 
 @each_family
 def test_untrained_patch_is_the_base_and_a_trained_one_leaves_the_parent_alone(name, make_training, tmp_path):
-    training = make_training(name)
+    training = make_training(name, placement="even")
     shape, base = training.collate([1]).shape, tiny.build(name)
     sample = partial(stock_sample, shape=shape, **({"guidance": 4.0} if name == "flux2" else {}))
     before = sample(base)

@@ -172,6 +172,13 @@ def test_only_finished_samples_meet_the_critic_which_is_told_their_jump():
     assert torch.equal(seen["critic"][1], jump[torch.isclose(jump, level)])
 
 
+def test_flash_gives_the_critic_only_its_first_steps_samples_unless_it_follows_the_paper():
+    for targets, share in (("rollouts", 0.85 * 0.4), ("paper", 1)):
+        net = Gaussians()
+        objective_for(net, 1000, method="flash", targets=targets, dmd=1, teacher_steps=4).backward(0, 0.0)
+        assert net.rows["critic"] / 1000 == pytest.approx(share, abs=0.05)
+
+
 def test_the_discriminator_learns_and_then_pulls_towards_real_data():
     torch.manual_seed(0)
     objective = objective_for(Gaussians(), 16, method="flash", adversarial=1, dmd=0, discriminator_positions=[0.01])

@@ -41,6 +41,8 @@ class Jumps:
     guidance: Tensor
     target: Tensor
     """The data that the teacher's jump points at. For a jump to the end, that is its sample."""
+    matched: Tensor
+    """The rows whose samples DMD judges."""
 
     @property
     def finishes(self) -> Tensor:
@@ -84,11 +86,12 @@ class Distillation:
         if weight := settings.perceptual[phase]:
             total.add("perceptual", perceptual_loss(net, prediction, target, jumps.conditions, stream), weight)
         if (weight := settings.adversarial[phase]) and jumps.finishes.any():
-            samples = self._samples(prediction, jumps)
+            samples = self._samples(prediction, jumps, jumps.finishes)
             loss, other_losses["discriminator"] = self.realism.adversarial_losses(samples, micro_step, stream)
             total.add("adversarial", loss, weight)
-        if (weight := settings.dmd[phase]) and jumps.finishes.any():
-            loss, critic_loss = self.realism.distribution_matching_losses(self._samples(prediction, jumps), stream)
+        if (weight := settings.dmd[phase]) and jumps.matched.any():
+            samples = self._samples(prediction, jumps, jumps.matched)
+            loss, critic_loss = self.realism.distribution_matching_losses(samples, stream)
             total.add("dmd", loss, weight)
             other_losses |= {} if critic_loss is None else {"critic": critic_loss}
 
@@ -97,7 +100,7 @@ class Distillation:
         total.backward()
         return total.losses | {name: loss.detach() for name, loss in other_losses.items()}
 
-    def _samples(self, prediction: Tensor, jumps: Jumps) -> Samples:
-        rows = rows_where(jumps.finishes)
+    def _samples(self, prediction: Tensor, jumps: Jumps, chosen: Tensor) -> Samples:
+        rows = rows_where(chosen)
         latents = visible(prediction[rows], self.settings.saturation)
         return Samples(latents, pick(jumps.conditions, rows), jumps.guidance[rows], jumps.size[rows])

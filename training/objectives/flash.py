@@ -62,8 +62,11 @@ class RolloutEnds:
         count = len(rollout.guidance)
         centre = torch.tensor(MIXTURE_CENTRES)[stream.choice(torch.tensor(self.settings.mixture[phase]), count)]
         anywhere = self.net.schedule.level(stream.uniform(count, LOWEST_POSITION))
-        level = torch.where(stream.uniform(count) < ANYWHERE_SHARE, anywhere, placed_level(self.net, centre))
-        return Jumps(rollout.at(level), level, level, rollout.conditions, rollout.guidance, rollout.end)
+        centred = stream.uniform(count) >= ANYWHERE_SHARE
+        level = torch.where(centred, placed_level(self.net, centre), anywhere)
+        # Each later step redraws the sample before it, so any shift that DMD taught them would add up step by step.
+        first = centred & (centre == 1)
+        return Jumps(rollout.at(level), level, level, rollout.conditions, rollout.guidance, rollout.end, first)
 
 
 @dataclass(frozen=True)
@@ -82,4 +85,5 @@ class SolvedEnds:
         first = stream.choice(mixture_weights(self.settings.mixture[phase], points), len(data))
         level, noise, guidance = levels[first], stream.normal_like(data), stream.uniform(len(data), *self.guidance)
         x = torch.where(per_row(first == 0, data), pure_noise(noise, level), add_noise(data, noise, level))
-        return Jumps(x, level, level, conditions, guidance, solve_euler(net, x, levels, first, conditions, guidance))
+        end = solve_euler(net, x, levels, first, conditions, guidance)
+        return Jumps(x, level, level, conditions, guidance, end, torch.ones(len(x), dtype=torch.bool))

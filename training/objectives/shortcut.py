@@ -55,4 +55,4 @@ class RolloutJumps:
         conditions = drop_captions(rollout.conditions, unguided & (stream.uniform(count) < NEGATIVE_SHARE))
         if len(rows := rows_where(size == 0)):
             velocity[rows] = guided_velocity(net, x[rows], level[rows], pick(conditions, rows), guidance[rows])
-        return Jumps(x, level, size, conditions, guidance, velocity_to_data(x, velocity, level))
+        return Jumps(x, level, size, conditions, guidance, velocity_to_data(x, velocity, level), size == level)
