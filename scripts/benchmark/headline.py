@@ -11,19 +11,20 @@ from .common import OUTPUT, Options, table
 from .samples import CONVERGED, Judge, Samples
 
 # Each makes one call a step. The search changes one part of the solver at a time, in this order.
-CHOICES = {
-    "scheduler": ("sgm_uniform", "normal", "karras", "beta"),
-    "sampler": ("ipndm", "dpmpp_2m", "deis", "uni_pc", "gradient_estimation", "er_sde"),
-    "first_sigma": (3.0, 5.0, 8.0, 14.0),
-}
+CHOICES = (
+    ("scheduler", ("sgm_uniform", "beta")),
+    ("sampler", ("ipndm", "dpmpp_2m", "deis", "uni_pc", "gradient_estimation")),
+    ("first_sigma", (8.0, 14.0, 30.0, None)),
+    ("scheduler", ("sgm_uniform", "beta", "karras")),
+)
 FIRST_GUESS = Solver("ipndm", "sgm_uniform", 8.0)
 RIVAL_CALLS = (4, 5, 8)
-STEP_COUNTS = (1, 2, 4, 8, 32)
+STEP_COUNTS = (1, 2, 4, 8)
 
 
 def best_solver(judge: Judge, calls: int) -> Solver:
     best = FIRST_GUESS
-    for part, values in CHOICES.items():
+    for part, values in CHOICES:
         tried = [best._replace(**{part: value}) for value in values]  # type: ignore[arg-type]
         best = min(tried, key=lambda solver: judge.kid(judge.teacher(solver, calls, "search")).value)
     return best
