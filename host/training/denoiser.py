@@ -60,7 +60,8 @@ class ComfyDenoiser:
         )
         protect_from_in_place_adds(network, family, control is not None)
         unfuse_rotary_kernels(network)
-        keep_rotary_positions_exact(network, device)
+        if dtype == torch.bfloat16:
+            keep_rotary_positions_exact(network, device)
         if config.gradient_checkpointing:
             checkpoint_blocks(network, family, lambda: self.roles.active, self.roles.switch_to)
 
