@@ -90,9 +90,11 @@ class Config(BaseModel):
 
     guidance: Annotated[tuple[Scale, Scale], repeated(2)] = (1.0, 1.0)
 
-    device: Annotated[Literal["auto", "cpu", "cuda"], Word] = "auto"
-    precision: Annotated[Literal["auto", "bf16", "fp32"], Word] = "auto"
+    device: Annotated[Literal["auto", "cpu", "cuda", "mps", "xpu"], Word] = "auto"
+    precision: Annotated[Literal["auto", "bf16", "fp16", "fp32"], Word] = "auto"
     fp8_base: bool = False
+    offload: Annotated[Literal["auto"] | Share, Word] = "auto"
+    compile: Annotated[Literal["auto"] | bool, Word] = "auto"
     gradient_checkpointing: bool = True
 
     save_every: int = Field(100, ge=1)
@@ -153,7 +155,7 @@ KEYS = (*Config.model_fields, *OBJECTIVE_KEYS)
 # Keys that may change when a run resumes. Files are compared by content, so their paths are free too.
 FREE_ON_RESUME = frozenset(
     {"output", "cache", "device", "gradient_checkpointing", "save_every", "preview_every", "report_samples"}
-    | {"clip_model", "validation", "check_teacher"}
+    | {"clip_model", "validation", "check_teacher", "offload", "compile"}
     | {"model", "text_encoder", "vae", "control", "data", "workflow", "loras", "clip_skip"}
 )
 # Keys that a run remembers, and that may change too: its length, and all that decides its memory.
