@@ -132,6 +132,11 @@ class Config(BaseModel):
         return Path(self.output).expanduser()
 
     @property
+    def images_per_update(self) -> int:
+        """On each process. Only this product decides what is learnt."""
+        return self.batch_size * self.accumulation
+
+    @property
     def objective(self) -> ObjectiveSettings:
         keys = self.model_extra or {}
         return settings_class(self.method, keys.get("targets"), self.from_scratch).model_validate(keys)
