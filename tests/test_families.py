@@ -231,18 +231,3 @@ def test_an_adapter_refuses_other_bases_and_takes_a_fine_tune(make_training, tmp
     for weight in tuned.model.diffusion_model.parameters():
         weight.data += 0.1 * weight.data.std() * stock_noise(weight.shape)
     assert apply_adapter(tuned, path, 1, "shortcut").patches
-
-
-@pytest.mark.parametrize("name", ["flux", "z_image", "qwen", "wan"])
-def test_rotary_positions_are_computed_outside_autocast(name, make_training, monkeypatch):
-    training, einsum, under_autocast = make_training(name, precision="bf16"), torch.einsum, []
-
-    def watched(equation, *operands):
-        if equation == "...n,d->...nd":
-            under_autocast.append(torch.is_autocast_enabled(training.net.device.type))
-        return einsum(equation, *operands)
-
-    monkeypatch.setattr(torch, "einsum", watched)
-    batch = training.batches(0)
-    generate(training.net, "teacher", stock_noise(batch.shape).to(training.net.device), batch.conditions, 1, 1)
-    assert set(under_autocast) == {False}

@@ -22,7 +22,10 @@ def test_each_private_name_is_used_in_one_place():
         if isinstance(node, ast.Attribute) and node.attr.startswith("_") and not node.attr.endswith("__")
         if ast.unparse(node.value) not in ("self", "cls", "os") and f"def {node.attr}(" not in file.read_text("utf-8")
     ]
-    assert [use for use in uses if use[0] != "torch_internals.py"] == [("roles.py", "_active_adapter")]
+    assert [use for use in uses if use[0] != "torch_internals.py"] == [
+        ("roles.py", "_register_custom_module"),
+        ("roles.py", "_active_adapter"),
+    ]
 
 
 def test_torchs_list_operations_and_bf16_probe():
@@ -38,7 +41,7 @@ def test_torchs_list_operations_and_bf16_probe():
 def test_peft_switches_roles_without_freezing_or_casting(recwarn):
     network = torch.nn.Sequential(torch.nn.Linear(3, 2))
     x, base = torch.ones(1, 3), network(torch.ones(1, 3))
-    roles = LoraRoles(network, family_named("SD3"), ["student", "critic"], 2, "all")
+    roles = LoraRoles(network, family_named("SD3"), ["student", "critic"], 2, "all", torch.device("cpu"))
     assert [str(warning.message) for warning in recwarn if "peft" in warning.filename] == []
     for role, value in (("student", 1.0), ("critic", 2.0)):
         for weight in roles.trainable(role).values():
@@ -47,11 +50,8 @@ def test_peft_switches_roles_without_freezing_or_casting(recwarn):
         roles.switch_to(role)
         assert torch.allclose(network(x), base + added)
         assert all(weight.requires_grad for weight in roles.trainable("student").values())
-    seen = []
-    network[0].lora_A["critic"].register_forward_pre_hook(lambda _, inputs: seen.append(inputs[0].dtype))
-    with torch.autocast("cpu", torch.bfloat16):
-        network(x.bfloat16())
-    assert seen == [torch.bfloat16]
+    network[0].base_layer.bfloat16()
+    assert network(x.bfloat16()).dtype == torch.bfloat16
 
 
 def test_comfyui_has_the_attributes_that_the_denoiser_sets():

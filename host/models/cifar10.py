@@ -58,7 +58,9 @@ class Cifar10UNet(Model):
             in_channels=3,
             resolution=LATENT_SIDE,
         )
-        self.dtype = dtype
+        self.dtype = self.compute_dtype = dtype
+        # Its timestep embedding is always made in fp32.
+        self.temb.dense[0].register_forward_pre_hook(lambda _, inputs: inputs[0].to(self.compute_dtype))
         for module in self.to(dtype).modules():
             # In place, each block's SiLU would change the time embedding that the next block reads.
             if isinstance(module, nn.SiLU):
@@ -69,6 +71,7 @@ class Cifar10UNet(Model):
 
     def forward(self, x: Tensor, timesteps: Tensor, **_: Any) -> Tensor:
         require_size(NAME, PIXELS, x)
+        self.compute_dtype = x.dtype
         return super().forward(x, timesteps)
 
 

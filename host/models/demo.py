@@ -155,7 +155,7 @@ def build_demo(architecture: str, dtype: torch.dtype = torch.float32) -> Any:
     """A model whose weights are still raw memory."""
     config_class = ARCHITECTURES[architecture]
     config = config_class(config_class.unet_config)
-    config.set_inference_dtype(dtype, None)
+    config.set_inference_dtype(dtype, torch.float32 if dtype.itemsize == 1 else None)
     model = config.get_model({})
     model.diffusion_model.register_forward_pre_hook(lambda _, inputs: require_size("demo", PIXELS, inputs[0]))
     devices = comfy.model_management.get_torch_device(), comfy.model_management.unet_offload_device()

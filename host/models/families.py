@@ -49,7 +49,7 @@ class Family:
     embedder: str
     """The module whose output is the timestep embedding."""
     blocks: tuple[str, ...]
-    """Class names of the modules that gradient checkpointing recomputes."""
+    """Class names of the modules that are recomputed, offloaded and compiled."""
     tap: Tap
     attention_layers: str = "attn|attention"
     """A pattern for the layers of `lora_layers: attention`."""
@@ -93,7 +93,7 @@ _SD15 = Family(
     latent_scale=8,
     patch_size=1,
     embedder="time_embed",
-    blocks=("ResBlock", "SpatialTransformer"),
+    blocks=("ResBlock", "BasicTransformerBlock"),
     tap=Tap("middle_block"),
     zero_init_layers=r"^out\.2|out_layers\.3|proj_out",
     skip_readers=("ResBlock", "Downsample"),

@@ -7,7 +7,6 @@ from typing import Any
 import torch
 from einops import rearrange
 from torch import Tensor, nn
-from torch.utils.checkpoint import checkpoint
 
 from ..models.families import Family
 
@@ -51,31 +50,3 @@ def _rotated(heads: Tensor, matrices: Tensor) -> Tensor:
     """Each channel of a head's first half turns with its partner in the second, by its own 2x2 matrix."""
     pairs = rearrange(heads.float(), "... (half c) -> ... c 1 half", half=2)
     return rearrange((matrices * pairs).sum(-1), "... c half -> ... (half c)").to(heads.dtype)
-
-
-def checkpoint_blocks(
-    diffusion_model: nn.Module, family: Family, role_now: Callable[[], Any], switch_to: Callable[[Any], None]
-) -> None:
-    """Recomputes each block in the backward pass, in the role that its forward pass had."""
-
-    def own(value: Any) -> Any:
-        return value.clone() if family.adds_in_place and isinstance(value, Tensor) else value
-
-    def checkpointed(forward: Callable[..., Any]) -> Callable[..., Any]:
-        def run(*args: Any, **kwargs: Any) -> Any:
-            if not torch.is_grad_enabled():
-                return forward(*args, **kwargs)
-            role = role_now()
-
-            def recompute() -> Any:
-                switch_to(role)
-                # Copies, or a block that adds in place would be recomputed from its own output.
-                return forward(*map(own, args), **{name: own(value) for name, value in kwargs.items()})
-
-            return checkpoint(recompute, use_reentrant=False, preserve_rng_state=True)
-
-        return run
-
-    for module in diffusion_model.modules():
-        if type(module).__name__ in family.blocks:
-            module.forward = checkpointed(module.forward)

@@ -53,6 +53,8 @@ class Base:
 
 def compute_dtype(config: Config, device: torch.device) -> torch.dtype:
     """bf16 where the hardware has it: emulated, it is slower than fp32."""
+    if config.precision == "fp16":
+        return torch.float16
     use_bf16 = has_native_bf16(device) if config.precision == "auto" else config.precision == "bf16"
     return torch.bfloat16 if use_bf16 else torch.float32
 

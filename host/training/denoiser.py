@@ -20,9 +20,11 @@ from ...training.contract import Role, pick
 from ..models.families import Family
 from ..models.model_schedule import placement_for, schedule_of
 from ..models.step_hook import adding_to_timestep, embedding_width, takes_guidance
-from .backprop import checkpoint_blocks, keep_rotary_positions_exact, protect_from_in_place_adds, unfuse_rotary_kernels
+from .backprop import keep_rotary_positions_exact, protect_from_in_place_adds, unfuse_rotary_kernels
+from .blocks import BlockRunner, blocks_of
 from .conditioning import Row
 from .features import hidden_states
+from .offload import Offloader
 from .roles import LoraRoles, WholeModel
 
 SMALL_LATENT = 32 * 32
@@ -40,7 +42,9 @@ class ComfyDenoiser:
         self.schedule = schedule_of(model.model_sampling)
         self.placement = placement_for(model.model_sampling) if config.objective.fits_placement else Placement()
         self.takes_guidance = takes_guidance(model)
-        network = model.to(device).diffusion_model.eval()
+        network = model.diffusion_model.eval()
+        self.offloader = Offloader(model, [] if config.from_scratch else blocks_of(network, family), device)
+        self.set_offload(self.offloader.least_share() if config.offload == "auto" else config.offload)
         # Without this internal attribute, ComfyUI computes in the storage dtype, or for fp8 in one of its own choice.
         model.manual_cast_dtype = dtype
         if control is not None:
@@ -56,14 +60,32 @@ class ComfyDenoiser:
         self.roles: LoraRoles | WholeModel = (
             WholeModel(network, family)
             if config.from_scratch
-            else LoraRoles(network, family, trained, config.rank, config.lora_layers)
+            else LoraRoles(network, family, trained, config.rank, config.lora_layers, device)
         )
         protect_from_in_place_adds(network, family, control is not None)
         unfuse_rotary_kernels(network)
-        if dtype == torch.bfloat16:
+        # A frozen base is stored in `dtype` or casts itself to it, exactly as in sampling.
+        self.autocasts = config.from_scratch and dtype != torch.float32
+        if self.autocasts:
             keep_rotary_positions_exact(network, device)
-        if config.gradient_checkpointing:
-            checkpoint_blocks(network, family, lambda: self.roles.active, self.roles.switch_to)
+        self.blocks = BlockRunner(network, family, self.roles, self.offloader, config.gradient_checkpointing)
+
+    @property
+    def offload(self) -> float:
+        return self.offloader.share
+
+    @property
+    def block_bytes(self) -> int:
+        """The size of all that can be offloaded."""
+        return self.offloader.block_bytes
+
+    def set_offload(self, share: float) -> None:
+        """Between updates. It changes no result."""
+        self.offloader.place(share)
+
+    def set_checkpointing(self, on: bool) -> None:
+        """Between updates. It changes no result, and an offloaded block is recomputed either way."""
+        self.blocks.checkpointing = on
 
     def trainable(self, role: Role) -> dict[str, nn.Parameter]:
         return self.roles.trainable(role) | self._embedding_weights(role)
@@ -118,7 +140,7 @@ class ComfyDenoiser:
         inputs = {name: self._collated([row.inputs[name] for row in group]) for name in group[0].inputs}
         if self.takes_guidance and guidance is not None:
             inputs["guidance"] = self._on_device(guidance)
-        with torch.autocast(self.device.type, self.dtype) if self.dtype == torch.bfloat16 else nullcontext():
+        with torch.autocast(self.device.type, self.dtype) if self.autocasts else nullcontext():
             if self.control is not None:
                 # As in sampling, a ControlNet sees the true level.
                 inputs["control"] = self._control_signal(*self._in_comfyui_terms(x, level), inputs, group)

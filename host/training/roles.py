@@ -2,19 +2,49 @@
 
 import re
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from peft import LoraConfig, inject_adapter_in_model
-from peft.tuners.lora import LoraLayer
+from peft.tuners.lora import Conv2d, Linear, LoraLayer
 from torch import Tensor, nn
+from torch.nn import functional
 
 from ...training.contract import Role
 from ..models.families import Family
 
 
+class LoraLinear(Linear):
+    """Computes in its input's dtype with no autocast, and adds within the last product. Alpha is the rank."""
+
+    def forward(self, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+        out = self.base_layer(x, *args, **kwargs)
+        for role in self.active_adapters:
+            down, up = self.lora_A[role].weight.to(out.dtype), self.lora_B[role].weight.to(out.dtype)
+            hidden = functional.linear(x.reshape(-1, x.shape[-1]), down)
+            out = torch.addmm(out.reshape(-1, len(up)), hidden, up.T).view(out.shape)
+        return out
+
+
+class LoraConv2d(Conv2d):
+    def forward(self, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+        out = self.base_layer(x, *args, **kwargs)
+        for role in self.active_adapters:
+            down, up = self.lora_A[role], self.lora_B[role]
+            hidden = functional.conv2d(x, down.weight.to(x.dtype), None, down.stride, down.padding)
+            out = out + functional.conv2d(hidden, up.weight.to(x.dtype))
+        return out
+
+
 class LoraRoles:
     def __init__(
-        self, diffusion_model: nn.Module, family: Family, roles: Sequence[Role], rank: int, layers: str
+        self,
+        diffusion_model: nn.Module,
+        family: Family,
+        roles: Sequence[Role],
+        rank: int,
+        layers: str,
+        device: torch.device,
     ) -> None:
         diffusion_model.requires_grad_(False)
         targets = [
@@ -25,6 +55,8 @@ class LoraRoles:
             and (layers == "all" or re.search(family.attention_layers, name))
         ]
         config = LoraConfig(r=rank, lora_alpha=rank, target_modules="|".join(map(re.escape, targets)))
+        # peft's documented way to bring one's own layers, which it still marks as private.
+        config._register_custom_module({nn.Linear: LoraLinear, nn.Conv2d: LoraConv2d})
         for role in roles:
             # peft leaves this record on the model, and warns of a second adapter if it finds one.
             vars(diffusion_model).pop("peft_config", None)
@@ -32,27 +64,25 @@ class LoraRoles:
         self.layers = {name: layer for name, layer in diffusion_model.named_modules() if isinstance(layer, LoraLayer)}
         self.rank = rank
         self.active: Role | None = None
+        self._switched_on: list[Role] = []
+        for layer in self.layers.values():
+            # A private name of peft. Its public switches also freeze the other adapters, which silently drops their
+            # pending gradients.
+            layer._active_adapter = self._switched_on
         for role in roles:
-            self._reset(role)
+            self._reset(role, device)
 
-    def _reset(self, role: Role) -> None:
+    def _reset(self, role: Role, device: torch.device) -> None:
         """peft gives an adapter its base's dtype, even fp8, so the weights are made again in fp32."""
         for layer in self.layers.values():
             down, up = layer.lora_A[role], layer.lora_B[role]
-            device = layer.get_base_layer().weight.device
             bound = down.weight[0].numel() ** -0.5
             down.weight = nn.Parameter(torch.empty(down.weight.shape).uniform_(-bound, bound).to(device))
             up.weight = nn.Parameter(torch.zeros(up.weight.shape, device=device))
-            # Autocast chooses the dtype. peft would first copy every input to fp32.
-            layer.cast_input_dtype_enabled = False
 
     def switch_to(self, role: Role) -> None:
-        if role != self.active:
-            # A private name of peft. Its public switches also freeze the other adapters, which silently drops their
-            # pending gradients.
-            for layer in self.layers.values():
-                layer._active_adapter = [] if role == "teacher" else [role]
-            self.active = role
+        self._switched_on[:] = [] if role == "teacher" else [role]
+        self.active = role
 
     def trainable(self, role: Role) -> dict[str, nn.Parameter]:
         return {
