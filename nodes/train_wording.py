@@ -16,8 +16,7 @@ REWORDINGS = {
     r"([Rr]un) the same command": r"\1 again",
     r"Name the (text encoder files|model's VAE file)": r"Choose the \1",
     r"Is it a LoRA or a VAE\?": "Choose a checkpoint or a diffusion model, not a LoRA or a VAE.",
-    r"batch_size: 1 with (accumulation: \d+)": r"batch_size 1, with \1 in the config box",
-    r"(?m)^(  (gradient_checkpointing|fp8_base|precision|rank): \w+)$": r"\1 in the config box",
+    r"(?m)^(  (gradient_checkpointing|offload|fp8_base|precision|rank): \w+)$": r"\1 in the config box",
     r"^The config has": "The config box has",
 }
 

@@ -7,10 +7,16 @@ import torch
 from torch import Tensor
 
 
+def to_device(values: Tensor, device: torch.device) -> Tensor:
+    """Does not wait for a CUDA card. MPS would read the source later, when it may be gone."""
+    return values.to(device, non_blocking=device.type == "cuda")
+
+
 class Stream:
     """Draws on the CPU from a generator that depends on `name` alone."""
 
     def __init__(self, *name: int | str) -> None:
+        self.name = name
         digest = hashlib.sha256(repr(name).encode()).digest()
         self.generator = torch.Generator().manual_seed(int.from_bytes(digest[:8], "little"))
 
@@ -27,10 +33,27 @@ class Stream:
         return torch.randperm(count, generator=self.generator)
 
     def normal(self, shape: tuple[int, ...], device: torch.device) -> Tensor:
-        return torch.randn(shape, generator=self.generator).to(device, non_blocking=True)
+        return to_device(torch.randn(shape, generator=self.generator), device)
 
     def normal_like(self, like: Tensor) -> Tensor:
         return self.normal(tuple(like.shape), like.device).to(like.dtype)
+
+
+class RowStreams:
+    """A stream for each of some rows of a batch, so a row draws the same whichever rows are beside it."""
+
+    def __init__(self, batch: Stream, purpose: str, rows: Tensor) -> None:
+        self.streams = [Stream(*batch.name, purpose, row) for row in rows.tolist()]
+
+    def uniform(self) -> Tensor:
+        return torch.cat([stream.uniform(1) for stream in self.streams])
+
+    def below(self, bound: int) -> Tensor:
+        return torch.tensor([stream.below(bound) for stream in self.streams])
+
+    def normal_like(self, like: Tensor) -> Tensor:
+        rows = [torch.randn(like.shape[1:], generator=stream.generator) for stream in self.streams]
+        return to_device(torch.stack(rows), like.device).to(like.dtype)
 
 
 @dataclass(frozen=True)

@@ -124,13 +124,13 @@ def test_only_what_the_run_reads_is_encoded(prompts, draws, processes):
 
 def test_the_disk_that_it_takes_is_told_beforehand(prompts, path, caplog):
     dataset = checked(prompts, cache_at=path)
-    estimate = dataset.disk_needed(encoder := Encoder())
+    estimate = dataset.encoding_cost(encoder := Encoder()).bytes
     assert encoder.calls["text"] <= 8
     with caplog.at_level(logging.INFO, "fewstep"):
         dataset.encode(encoder)
     assert "Encoding 193 captions takes about 19.3MB" in caplog.text
     assert path.stat().st_size == pytest.approx(estimate, rel=0.05)
-    assert dataset.disk_needed(encoder) == 0
+    assert dataset.encoding_cost(encoder) == (0, 0)
 
 
 def test_data_that_will_not_fit_is_refused_early(prompts, path, monkeypatch):

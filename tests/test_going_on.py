@@ -18,7 +18,7 @@ from fewstep.evaluation import metrics
 from fewstep.files import read_tensors
 from fewstep.host.models import demo
 from fewstep.host.sampling.adapters import adapter_names, adapter_path, apply_adapter
-from fewstep.host.training import plan, run, validation
+from fewstep.host.training import plan, run, trial, validation
 from fewstep.samplers.placement import Placement
 from fewstep.training.config_file import build_config
 from fewstep.training.divergence import diverged_at
@@ -99,9 +99,9 @@ def test_a_changed_default_is_kept_and_a_removed_key_is_not(tmp_path, monkeypatc
 
 
 def test_hours_become_steps_once(tmp_path, monkeypatch):
-    monkeypatch.setattr(run, "_seconds_per_update", lambda _: 1200)
+    monkeypatch.setattr(trial, "seconds_per_update", lambda _: 1200)
     assert train(tmp_path, steps=None, hours=1).steps == 3
-    monkeypatch.setattr(run, "_seconds_per_update", lambda _: 1)
+    monkeypatch.setattr(trial, "seconds_per_update", lambda _: 1)
     assert [train(tmp_path, steps=None, hours=hours).steps for hours in (1, 2)] == [3, 6]
     with pytest.raises(FewStepError, match="Keep one"):
         train(tmp_path, hours=1)
@@ -182,9 +182,9 @@ def test_a_loss_that_swings_is_healthy_and_a_lasting_rise_is_not(seed):
 def test_one_nan_gradient_is_skipped(tmp_path, monkeypatch):
     backward = Distillation.backward
 
-    def failing(self, micro_step, progress):
-        losses = backward(self, micro_step, progress)
-        if micro_step == 1:
+    def failing(self, step, *more):
+        losses = backward(self, step, *more)
+        if step == 1:
             next(iter(self.net.trainable("student").values())).grad[0] = torch.nan
         return losses
 

@@ -144,7 +144,9 @@ def test_the_weighted_sum_has_the_gradient_of_the_losses_that_it_logs(balance):
 
 def samples_of(latents):
     ones = torch.ones(len(latents))
-    return Samples(latents.clone().requires_grad_(), [CONDITIONAL] * len(latents), ones, ones)
+    return Samples(
+        latents.clone().requires_grad_(), [CONDITIONAL] * len(latents), ones, ones, torch.arange(len(latents))
+    )
 
 
 def test_dmd_pulls_towards_the_teacher():

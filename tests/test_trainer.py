@@ -134,7 +134,7 @@ def test_a_changed_run_is_refused_with_the_difference(tmp_path):
 
 
 @pytest.mark.parametrize(
-    "failure", ["disk is full", "NaN or infinite, from step 3", "(?s)Out of memory.*batch_size: 1 with accumulation: 4"]
+    "failure", ["disk is full", "NaN or infinite, from step 3", "(?s)Out of memory.*a resolution below 112"]
 )
 def test_a_failure_is_explained_and_leaves_the_last_good_save(failure, tmp_path, monkeypatch):
     backward = Distillation.backward
@@ -143,13 +143,13 @@ def test_a_failure_is_explained_and_leaves_the_last_good_save(failure, tmp_path,
         path.write_text("half")
         raise OSError(28, "No space left on device")
 
-    def failing(self, micro_step, progress):
-        losses = backward(self, micro_step, progress)
-        if micro_step == 2 and "disk" in failure:
+    def failing(self, step, *more):
+        losses = backward(self, step, *more)
+        if step == 2 and "disk" in failure:
             monkeypatch.setattr(Path, "write_bytes", write_half)
-        elif micro_step >= 2 and "NaN" in failure:
+        elif step >= 2 and "NaN" in failure:
             next(iter(self.net.trainable("student").values())).grad[0] = torch.nan
-        elif micro_step == 2:
+        elif step == 2:
             torch.empty(2**60, dtype=torch.uint8)
         return losses
 
@@ -165,7 +165,9 @@ def test_a_failure_is_explained_and_leaves_the_last_good_save(failure, tmp_path,
 
 def test_a_dry_run_estimates_checks_all_captions_and_saves_nothing(tmp_path):
     result = run_trainer(write_config(tmp_path / "run"), "--dry-run", "--steps", 1000)
-    assert all(part in result.stdout for part in ("1000 steps", "Estimated time: 0:", "Memory: "))
+    assert all(
+        part in result.stdout for part in ("1000 steps", "Estimated time: 0:", "the report 0:", "Disk: ", "Memory: ")
+    )
     (tmp_path / "prompts.txt").write_text("\n".join([*demo.CLASSES, "zebra"]))
     with pytest.raises(FewStepError, match="does not know 'zebra'"):
         run.dry_run(build_config(QUICK | {"output": str(tmp_path / "run"), "data": str(tmp_path / "prompts.txt")}))

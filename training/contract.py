@@ -7,6 +7,7 @@ from typing import Any, Literal, Protocol, TypeVar
 import torch
 from torch import Tensor, nn
 
+from ..samplers.noise import to_device
 from ..samplers.placement import Placement
 from ..samplers.schedule import Schedule
 
@@ -57,7 +58,7 @@ class Batch:
     """None when the data is prompts alone."""
 
 
-# A micro-step is one forward and backward pass, counted from the start of the run. An update takes `accumulation`.
+# By step. A batch is all the images of one update, however many passes they take.
 Batches = Callable[[int], Batch]
 RealLatents = Callable[[int], tuple[Tensor, Sequence[Condition]]]
 
@@ -71,16 +72,38 @@ class TrainedNetwork:
     lr_scale: float = 1.0
 
 
+@dataclass(frozen=True)
+class Passes:
+    """How an update is computed, which decides its memory and not its result."""
+
+    images: int | None = None
+    """The most in one forward and backward pass. None is all."""
+    loss_scale: float = 1.0
+    """A factor on every gradient, and on no loss that is returned."""
+
+
+ONE_PASS = Passes()
+
+
 class Objective(Protocol):
     def auxiliary_networks(self) -> dict[str, TrainedNetwork]:
         """The networks that are trained beside the student, by name."""
 
-    def backward(self, micro_step: int, progress: float) -> Losses:
-        """Accumulates the gradients of one batch. Only `micro_step` and the weights decide the result."""
+    def backward(self, step: int, progress: float, passes: Passes = ONE_PASS) -> Losses:
+        """Accumulates the gradients of one update. Only `step` and the weights decide the result."""
 
 
 def pick(items: Sequence[T], rows: Tensor) -> list[T]:
     return [items[row] for row in rows.tolist()]
+
+
+def take(values: Tensor, rows: Tensor) -> Tensor:
+    """`values[rows]` would wait for the device to copy the indices."""
+    return values[to_device(rows, values.device)]
+
+
+def put(values: Tensor, rows: Tensor, new: Tensor) -> None:
+    values[to_device(rows, values.device)] = new
 
 
 def rows_where(mask: Tensor) -> Tensor:

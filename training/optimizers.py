@@ -43,7 +43,8 @@ class Muon(torch.optim.Optimizer):
         self, parameters: list[nn.Parameter], lr: float, weight_decay: float, momentum: float, dtype: torch.dtype
     ) -> None:
         super().__init__(parameters, {"lr": lr, "weight_decay": weight_decay, "momentum": momentum})
-        self.dtype = dtype
+        # Gradients are too small for fp16's range.
+        self.dtype = torch.float32 if dtype == torch.float16 else dtype
 
     @torch.no_grad()
     def step(self, closure: None = None) -> None:  # type: ignore[override]

@@ -14,6 +14,11 @@ log = logging.getLogger("fewstep")
 EARLIER_NAME = "earlier_result.safetensors"
 
 
+def kept_steps(step: int, steps: int, save_every: int) -> set[int]:
+    """`step`, and the last save of each earlier quarter."""
+    return {step, *(steps * quarter // PHASES // save_every * save_every for quarter in range(1, PHASES))} - {0}
+
+
 @dataclass(frozen=True)
 class Snapshots:
     config: Config
@@ -36,9 +41,8 @@ class Snapshots:
 
     def take(self, step: int) -> None:
         """Which ones stay does not depend on where the run was stopped."""
-        every, steps = self.config.save_every, self.config.steps
-        quarters = (steps * quarter // PHASES // every * every for quarter in range(1, PHASES))
-        kept = {self.folder / EARLIER_NAME, *map(self.path, (step, *quarters))}
+        steps = kept_steps(step, self.config.steps, self.config.save_every)
+        kept = {self.folder / EARLIER_NAME, *map(self.path, steps)}
         try:
             self.write_adapter(self.path(step))
             for path in set(self.paths()) - kept:

@@ -1,7 +1,7 @@
 """One optimiser update, and the state that lets the next one happen in another process."""
 
 import logging
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 
 import torch
 from accelerate import Accelerator
@@ -9,9 +9,11 @@ from torch import Tensor, nn
 
 from ..errors import FewStepError
 from .config import Config
-from .contract import Objective, TrainedNetwork
+from .contract import Losses, Objective, Passes, TrainedNetwork
+from .loss_scale import LossScale
 from .low_rank import load_weights
 from .optimizers import Ema, build_optimizers, learning_rate, load_optimizer_tensors, optimizer_tensors
+from .passes import is_out_of_memory
 from .settings import PHASES, phase_of
 
 log = logging.getLogger("fewstep")
@@ -31,7 +33,12 @@ class Trainer:
         config: Config,
         accelerator: Accelerator,
         dtype: torch.dtype,
+        read_ahead: Callable[[], None],
     ) -> None:
+        self.read_ahead, self.loss_scale = read_ahead, LossScale(dtype == torch.float16)
+        self.images_per_pass = config.batch_size
+        self.step_down: Callable[[], bool] = lambda: False
+        """Makes the passes leaner, and says whether it could."""
         self.objective, self.ema, self.config, self.accelerator = objective, ema, config, accelerator
         self.trained = {"student": TrainedNetwork(student, [1] * PHASES), **objective.auxiliary_networks()}
         self.networks = {name: network.weights for name, network in self.trained.items()}
@@ -53,36 +60,23 @@ class Trainer:
     def progress(self) -> float:
         return max(self.step / self.config.steps, self.least_progress)
 
-    def rehearse(self) -> None:
-        """One pass of each later kind of phase, which changes nothing, so that a lack of memory shows at once."""
-        work_in, now = self.config.objective.work_in, phase_of(self.progress)
-        for kind, phase in {work_in(phase): phase for phase in range(now, PHASES)}.items():
-            if kind != work_in(now):
-                self.objective.backward(self.step * self.config.accumulation, phase / PHASES)
-
     def update(self) -> dict[str, float]:
         """Returns the losses, or none if the update was skipped."""
-        config, progress = self.config, self.progress
-        losses: dict[str, list[Tensor]] = {}
-        active = {
-            name: self.gradients[name] for name, network in self.trained.items() if network.phases[phase_of(progress)]
-        }
-        for gradient in active.values():
-            gradient.zero_()
-        for micro_step in range(self.step * config.accumulation, (self.step + 1) * config.accumulation):
-            for name, loss in self.objective.backward(micro_step, progress).items():
-                losses.setdefault(name, []).append(loss)
-        for name, gradient in active.items():
-            if self.accelerator.num_processes > 1:
-                gradient.copy_(self.accelerator.reduce(gradient, "mean"))
-            norm = gradient.norm() / config.accumulation
-            gradient *= (MAX_GRADIENT_NORM / norm).clamp(max=1) / config.accumulation
-            losses[f"{name}_gradient_norm"] = [norm]
-        # The update's only wait for the device. It comes before the step, so bad values never reach the weights.
-        values = torch.stack([torch.stack(parts).mean() for parts in losses.values()]).cpu()
-        if self.any_process(not values.isfinite().all()):
-            self._skip()
-            return {}
+        config, phase, first_scale = self.config, phase_of(self.progress), self.loss_scale.value
+        active = {name: self.gradients[name] for name, network in self.trained.items() if network.phases[phase]}
+        while True:
+            losses = self._backward(active)
+            norms = {f"{name}_gradient_norm": self._clip(gradient) for name, gradient in active.items()}
+            self.read_ahead()
+            # The update's only wait for the device. It comes before the step, so bad values never reach the weights.
+            values = torch.stack([*losses.values(), *norms.values()]).cpu()
+            if not self.any_process(not values.isfinite().all()):
+                break
+            # Sound losses with unsound gradients are an overflow, which says nothing against the weights.
+            if self.any_process(not values[: len(losses)].isfinite().all()) or not self.loss_scale.lower():
+                self.loss_scale.value = first_scale
+                self._skip()
+                return {}
         self.is_whole = False
         for name, optimizer in self.optimizers.items():
             if (network := name.partition(".")[0]) in active:
@@ -90,7 +84,33 @@ class Trainer:
                 optimizer.step()
         self.ema.update(self.step)
         self.step, self.is_whole = self.step + 1, True
-        return dict(zip(losses, values.tolist(), strict=True))
+        self.loss_scale.after_update(self.step)
+        return dict(zip(losses | norms, values.tolist(), strict=True))
+
+    def _backward(self, gradients: dict[str, Tensor]) -> Losses:
+        """Begins again with leaner passes if memory runs out. No process waits for another in here."""
+        while True:
+            for gradient in gradients.values():
+                gradient.zero_()
+            try:
+                passes = Passes(self.images_per_pass, self.loss_scale.value)
+                return self.objective.backward(self.step, self.progress, passes)
+            except (RuntimeError, MemoryError) as error:
+                if not is_out_of_memory(error):
+                    raise
+                # Its traceback holds the failed pass's tensors.
+                failure = error.with_traceback(None)
+                failure.__context__ = failure.__cause__ = None
+            if not self.step_down():
+                raise failure
+
+    def _clip(self, gradient: Tensor) -> Tensor:
+        """Also averages it over the processes, and undoes the loss scale. Returns its norm before clipping."""
+        if self.accelerator.num_processes > 1:
+            gradient.copy_(self.accelerator.reduce(gradient, "mean"))
+        norm = gradient.norm() / self.loss_scale.value
+        gradient *= (MAX_GRADIENT_NORM / norm).clamp(max=1) / self.loss_scale.value
+        return norm
 
     def any_process(self, flag: bool) -> bool:
         if self.accelerator.num_processes == 1:
@@ -111,6 +131,8 @@ class Trainer:
 
     def state_dict(self) -> dict[str, Tensor]:
         state = {"step": torch.tensor(self.step), **self._weights()}
+        if self.loss_scale.is_needed:
+            state["loss_scale"] = torch.tensor(self.loss_scale.value)
         for name, optimizer in self.optimizers.items():
             state |= {f"optimizer/{name}/{key}": value for key, value in optimizer_tensors(optimizer).items()}
         return state
@@ -118,6 +140,8 @@ class Trainer:
     @torch.no_grad()
     def load_state_dict(self, state: dict[str, Tensor]) -> None:
         self.step = int(state["step"])
+        if self.loss_scale.is_needed and "loss_scale" in state:
+            self.loss_scale.value = float(state["loss_scale"])
         weights = self._weights()
         load_weights(weights, {name: state[name] for name in weights})
         if any(state[name].shape != weight.shape for name, weight in weights.items()):

@@ -11,17 +11,20 @@ from accelerate import Accelerator
 from ...adapter_file import AdapterInfo, write_adapter
 from ...files import ADAPTER_NAME, MODEL_NAME, write_tensors
 from ...samplers.noise import Streams
-from ...training.contract import Batch, Batches
+from ...training.contract import Batches
 from ...training.data.dataset import Dataset
 from ...training.data.order import Order
+from ...training.data.read_ahead import ReadAhead
 from ...training.objectives import build_objective
 from ...training.optimizers import Ema
+from ...training.passes import SplitDenoiser
 from ...training.trainer import Trainer
 from ..models import demo
 from ..models.model_schedule import prediction_type
 from .base import Base
 from .batches import Collator
 from .denoiser import ComfyDenoiser
+from .pace import Pace
 from .plan import Plan
 
 
@@ -33,7 +36,9 @@ class Training:
     collate: Collator
     batches: Batches
     net: ComfyDenoiser
+    split_net: SplitDenoiser
     trainer: Trainer
+    pace: Pace
 
     def write_adapter(self, path: Path) -> None:
         config = self.plan.config
@@ -74,11 +79,8 @@ def assemble(
     gc.collect()
     config, collate = plan.config, Collator(plan.config, base, dataset)
     buckets = buckets or list(dataset.buckets().values())
-    order = Order(buckets, config.batch_size, config.seed, accelerator.process_index, accelerator.num_processes)
-
-    def batches(micro_step: int) -> Batch:
-        return collate(order.items(micro_step))
-
+    order = Order(buckets, config.images_per_update, config.seed, accelerator.process_index, accelerator.num_processes)
+    batches = ReadAhead(lambda step: collate(order.items(step)), config.steps)
     # Every process starts from the same weights.
     torch.manual_seed(config.seed)
     net = ComfyDenoiser(base.model, base.family, config, base.device, base.dtype, base.control)
@@ -87,6 +89,8 @@ def assemble(
         base.start.load_into(student, net.placement)
     ema = Ema(student, config.ema)
     streams = Streams(config.seed, accelerator.process_index)
-    objective = build_objective(net, config.objective, batches, streams, config.guidance, ema.applied)
-    trainer = Trainer(objective, student, ema, config, accelerator, base.dtype)
-    return Training(plan, base, dataset, collate, batches, net, trainer)
+    split_net = SplitDenoiser(net)
+    objective = build_objective(split_net, config.objective, batches, streams, config.guidance, ema.applied)
+    trainer = Trainer(objective, student, ema, config, accelerator, net.dtype, batches.advance)
+    pace = Pace(net, split_net, trainer, config, plan.typed)
+    return Training(plan, base, dataset, collate, batches, net, split_net, trainer, pace)

@@ -5,6 +5,7 @@ from pathlib import Path
 
 import torch
 
+from ...samplers.noise import to_device
 from ...training.config import Config
 from ...training.contract import Batch
 from ...training.data.dataset import Dataset
@@ -39,7 +40,7 @@ class Collator:
             shape = tuple(latent.shape) if latent is not None else self._empty_shape(size)
             rows.append(make_row(model, family, self._text(caption), negative, pictures, shape))
             latents += [] if latent is None else [latent]
-        data = model.process_latent_in(torch.cat(latents)).to(self.base.device, non_blocking=True) if latents else None
+        data = to_device(model.process_latent_in(torch.cat(latents)), self.base.device) if latents else None
         return Batch(rows, (len(rows), *shape[1:]), data)
 
     def _empty_shape(self, size: Size) -> tuple[int, ...]:

@@ -11,6 +11,7 @@ from ...training.data.sources import DEFAULT_PROMPTS
 from ...training.objectives.distillation import DistillationSettings
 from ...training.optimizers import distillation_lr
 from ...training.saves import SavedRun, find_save
+from ...training.teacher import RolloutSettings
 from ..models import demo
 from ..models.families import Family
 from ..models.loading import ModelFiles, find_file
@@ -45,6 +46,9 @@ def family_defaults(family: Family, config: Config) -> dict[str, Any]:
     defaults: dict[str, Any] = {"resolution": family.resolution} | family.defaults
     if config.optimizer == "muon" and isinstance(config.objective, DistillationSettings):
         defaults.setdefault("lr", distillation_lr(config.steps))
+    if isinstance(settings := config.objective, RolloutSettings) and "accumulation" not in family.defaults:
+        # A large model's rollouts are large, so its window holds as many single images as a small one's holds batches.
+        defaults["rollout_window"] = max(1, settings.live_rollouts // Config.model_fields["accumulation"].default)
     if family.takes_prompts:
         defaults["data"] = str(demo.FOLDER / family.own_prompts if family.own_prompts else DEFAULT_PROMPTS)
     if config.from_scratch:

@@ -45,13 +45,13 @@ class Prompts:
     @classmethod
     def choose(cls, config: Config, dataset: Dataset, processes: int, is_held_out: bool = False) -> "Prompts":
         buckets = list(dataset.buckets().values())
-        size = max(1, min(config.report_samples, config.batch_size))
+        size = max(1, min(config.report_samples, config.images_per_update))
         count = -(-config.report_samples // size)
         shown, others = (Order(buckets, rows, config.seed + 1) for rows in (1, size))
         scored = [others.items(number) for number in range(count)]
         origin = "the validation prompts" if is_held_out else "prompts that were trained on"
-        trained = Order(buckets, config.batch_size, config.seed)
-        if not is_held_out and trained.per_epoch - count >= config.steps * config.accumulation * processes:
+        trained = Order(buckets, config.images_per_update, config.seed)
+        if not is_held_out and trained.per_epoch - count >= config.steps * processes:
             scored = [trained.items(trained.per_epoch - 1 - number)[:size] for number in range(count)]
             origin = "items of the data that training never reached"
         return cls(dataset, [shown.items(number) for number in range(COLUMNS)], scored, origin)
@@ -89,17 +89,17 @@ class Validation:
 
     def draw(self, sampler: Sampler, batches: list[list[int]], seeds: str) -> Iterator[tuple[Tensor, float]]:
         """Each batch's pictures, and the seconds that sampling them took, without the VAE."""
-        training, guidance = self.training, self.training.plan.usual_guidance
+        training, net, guidance = self.training, self.training.split_net, self.training.plan.usual_guidance
         for index, numbers in enumerate(batches):
             batch = self.collate(numbers)
             noise = Stream(seeds, index).normal(batch.shape, training.base.device)
             started = time.perf_counter()
             with torch.no_grad(), training.trainer.ema.applied():
                 if sampler.solver:
-                    latents = sampler.solver.solve(training.net, noise, batch.conditions, sampler.steps, guidance)
+                    latents = sampler.solver.solve(net, noise, batch.conditions, sampler.steps, guidance)
                 else:
                     method = self.config.method
-                    latents = generate(training.net, method, noise, batch.conditions, sampler.steps, guidance, index)
+                    latents = generate(net, method, noise, batch.conditions, sampler.steps, guidance, index)
             latents.cpu()  # Waits for the device.
             seconds = time.perf_counter() - started
             yield training.base.decode(latents), seconds

@@ -14,6 +14,7 @@ from fewstep.host.training.assembly import Training, assemble
 from fewstep.host.training.base import load_base
 from fewstep.host.training.batches import open_dataset
 from fewstep.host.training.plan import plan_run
+from fewstep.host.training.rehearsal import fit_to_card
 from fewstep.host.training.run import make_accelerator
 from fewstep.training.config_file import build_config
 from fewstep.training.trainer import Trainer
@@ -67,6 +68,8 @@ def set_up(settings: dict[str, Any], cache_folder: Path = OUTPUT, files: Any = N
     dataset = open_dataset(plan.config, base, cache_folder / "cache.sqlite")
     dataset.encode(base.encoder)
     training = assemble(plan, base, dataset, accelerator)
+    if base.device.type != "cpu":
+        fit_to_card(training, dataset.heaviest(range(1, len(dataset) + 1)), decodes=False)
     return training, training.trainer
 
 

@@ -5,7 +5,9 @@ from dataclasses import dataclass
 import torch
 from fewstep.samplers.noise import Streams
 from fewstep.samplers.schedule import add_noise, per_row
-from fewstep.training.contract import Denoiser, GuidanceRange, Losses, RealLatents, TrainedNetwork
+from fewstep.training.contract import ONE_PASS, Denoiser, GuidanceRange, Losses, Passes, RealLatents, TrainedNetwork
+from fewstep.training.objectives.losses import distance
+from fewstep.training.passes import backward_mean
 from fewstep.training.teacher import guided_velocity
 from torch import Tensor
 
@@ -25,19 +27,21 @@ class LatentConsistency:
     def auxiliary_networks(self) -> dict[str, TrainedNetwork]:
         return {}
 
-    def backward(self, micro_step: int, progress: float) -> Losses:
-        net, stream = self.net, self.streams("lcm", micro_step)
-        data, conditions = self.real(micro_step)
+    def backward(self, step: int, progress: float, passes: Passes = ONE_PASS) -> Losses:
+        net, stream = self.net, self.streams("lcm", step)
+        data, conditions = self.real(step)
         index = stream.choice(torch.ones(SOLVER_STEPS), len(data))
         level, below = (net.schedule.level(point / SOLVER_STEPS) for point in (index + 1, index))
         x = add_noise(data, stream.normal_like(data), level)
 
-        def end_point(state: Tensor, s: Tensor) -> Tensor:
-            return state - per_row(s, state) * net.velocity("student", state, s.clamp(min=1e-3), conditions)
+        def end_point(state: Tensor, s: Tensor, rows: slice) -> Tensor:
+            return state - per_row(s, state) * net.velocity("student", state, s.clamp(min=1e-3), conditions[rows])
 
         with torch.no_grad():
             slope = guided_velocity(net, x, level, conditions, stream.uniform(len(x), *self.guidance))
-            target = end_point(x - per_row(level - below, x) * slope, below)
-        loss = (((end_point(x, level) - target).square() + HUBER**2).sqrt() - HUBER).mean()
-        loss.backward()
-        return {"distil": loss.detach()}
+            target = end_point(x - per_row(level - below, x) * slope, below, slice(None))
+
+        def row_losses(rows: slice) -> Tensor:
+            return distance(end_point(x[rows], level[rows], rows), target[rows], HUBER)
+
+        return {"distil": backward_mean(row_losses, len(x), passes)}

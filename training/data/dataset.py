@@ -5,11 +5,13 @@ import json
 import logging
 import os
 import sqlite3
+import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
 from itertools import chain
 from pathlib import Path
+from statistics import median_low
 from typing import NamedTuple, Protocol
 
 from PIL import Image
@@ -53,6 +55,11 @@ class Encoder(Protocol):
     def encode_edit(self, pictures: Tensors, instruction: str) -> Tensors: ...
 
 
+class Cost(NamedTuple):
+    bytes: int
+    seconds: float
+
+
 class Missing(NamedTuple):
     """The captions or the images that the cache lacks: an item for each, and what encodes it and returns its bytes."""
 
@@ -60,10 +67,16 @@ class Missing(NamedTuple):
     items: list[int]
     encode: Callable[[int], int]
 
-    def measure(self) -> tuple[int, list[int]]:
-        """Encodes a few from all over. Returns the bytes that all will take, and the items that are left."""
-        few = self.items[:: len(self.items) // ENTRIES_MEASURED + 1]
-        return sum(map(self.encode, few)) * len(self.items) // len(few), [n for n in self.items if n not in few]
+    def measure(self) -> tuple[Cost, list[int]]:
+        """Encodes a few from all over. Returns what all will take, and the items that are left."""
+        few, size, seconds = self.items[:: len(self.items) // ENTRIES_MEASURED + 1], 0, []
+        for number in few:
+            started = time.perf_counter()
+            size += self.encode(number)
+            seconds.append(time.perf_counter() - started)
+        # The median, because the first also loads the encoder.
+        cost = Cost(size * len(self.items) // len(few), median_low(seconds) * len(self.items))
+        return cost, [n for n in self.items if n not in few]
 
 
 def _digest(*parts: object) -> str:
@@ -166,7 +179,7 @@ class Dataset:
         with self._keeping_work():
             for missing in self._missing(encoder, items):
                 free = self.cache.free_bytes()
-                needed, rest = missing.measure()
+                (needed, _), rest = missing.measure()
                 plan = f"Encoding {len(missing.items):,} {missing.label} takes about {_amount(needed)}"
                 if needed > free:
                     raise FewStepError(
@@ -177,10 +190,20 @@ class Dataset:
                 for number in tqdm(rest, f"Encoding {missing.label}", delay=1):
                     missing.encode(number)
 
-    def disk_needed(self, encoder: Encoder, items: Iterable[int] | None = None) -> int:
-        """About how many bytes `encode` would add to the cache, from encoding a few."""
+    def encoding_cost(self, encoder: Encoder, items: Iterable[int] | None = None) -> Cost:
+        """About what `encode` would add to the cache and how long it would take, from encoding a few."""
         with self._keeping_work():
-            return sum(missing.measure()[0] for missing in self._missing(encoder, items))
+            costs = [missing.measure()[0] for missing in self._missing(encoder, items)]
+        return Cost(sum(cost.bytes for cost in costs), sum(cost.seconds for cost in costs))
+
+    def heaviest(self, items: Iterable[int]) -> int:
+        """The largest of these items, and of equals the one with the longest caption."""
+
+        def weight(number: int) -> tuple[int, int]:
+            caption, (width, height), *_ = self._row(number)
+            return width * height, len(caption)
+
+        return max(items, key=weight)
 
     def text(self, caption: str) -> Tensors:
         return self._read(self._text_key(caption), f"the caption {caption[:80]!r}")

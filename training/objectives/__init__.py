@@ -1,15 +1,16 @@
 """The training objectives. Each owns its settings, and knows a model only through the Denoiser contract."""
 
 from collections.abc import Callable
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import replace
 
 from ...adapter_file import Method
 from ...samplers.noise import Streams
-from ..contract import Batches, Denoiser, GuidanceRange, Objective
-from ..settings import ObjectiveSettings, lowered
+from ..contract import Batch, Batches, Denoiser, GuidanceRange, Objective
+from ..settings import PHASES, ObjectiveSettings, lowered
 from ..teacher import RolloutPool, RolloutSettings, real_latents
 from .consistency import ConsistencySettings, ScratchSettings, SelfConsistency
-from .distillation import Distillation, DrawJumps
+from .distillation import Distillation, DrawJumps, all_finishing
 from .flash import FlashSettings, RolloutEnds, SolvedEnds
 from .flow import FlowMatching, FlowSettings
 from .realism import Realism, build_discriminator
@@ -48,3 +49,19 @@ def build_objective(
         solves_anew = settings.targets == "paper"
         draw_jumps = SolvedEnds(net, settings, real, guidance) if solves_anew else RolloutEnds(net, settings, pool)
     return Distillation(net, settings, draw_jumps, Realism(net, settings, real, discriminator), streams)
+
+
+def heaviest_objective(
+    net: Denoiser, settings: ObjectiveSettings, phase: int, batch: Batch, guidance: GuidanceRange
+) -> Objective:
+    """Needs as much memory on `batch` as any update from `phase` on can, and spends little time on the teacher."""
+    values = settings.model_dump()
+    terms = {
+        term: (max(values[term][phase:]),) * PHASES for term in values.keys() & {"perceptual", "adversarial", "dmd"}
+    }
+    brief = {"teacher_steps": 2} if isinstance(settings, RolloutSettings) else {}
+    settings = settings.model_copy(update=terms | brief)
+    objective = build_objective(net, settings, lambda _: batch, Streams(0), guidance, nullcontext)
+    if isinstance(objective, Distillation):
+        return replace(objective, draw_jumps=all_finishing(objective.draw_jumps))
+    return objective

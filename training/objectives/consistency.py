@@ -8,7 +8,7 @@ import torch
 from pydantic import Field, field_validator
 from torch import Tensor
 
-from ...samplers.noise import Stream, Streams
+from ...samplers.noise import Stream, Streams, to_device
 from ...samplers.schedule import (
     FINEST_STEPS,
     add_noise,
@@ -21,17 +21,22 @@ from ...samplers.schedule import (
     velocity_to_data,
 )
 from ..contract import (
+    ONE_PASS,
     Condition,
     Denoiser,
     GuidanceRange,
     Losses,
+    Passes,
     RealLatents,
     Role,
     TrainedNetwork,
     drop_captions,
     pick,
+    put,
     rows_where,
+    take,
 )
+from ..passes import backward_mean
 from ..settings import Targets
 from ..teacher import RolloutSettings, guided_velocity
 from .flow import LOWEST_POSITION, FlowSettings
@@ -95,11 +100,11 @@ class SelfConsistency:
     def auxiliary_networks(self) -> dict[str, TrainedNetwork]:
         return {}
 
-    def backward(self, micro_step: int, progress: float) -> Losses:
+    def backward(self, step: int, progress: float, passes: Passes = ONE_PASS) -> Losses:
         net, settings = self.net, self.settings
         from_scratch = isinstance(settings, ScratchSettings)
-        stream = self.streams("consistency", micro_step)
-        data, conditions = self.real(micro_step)
+        stream = self.streams("consistency", step)
+        data, conditions = self.real(step)
         count = len(data)
         plain = stream.uniform(count) >= settings.consistency_share
         start, width = draw_dyadic_jumps(stream, count)
@@ -118,16 +123,21 @@ class SelfConsistency:
         with self.ema_weights():
             if len(rows := rows_where((jump == 0) & ~(plain & from_scratch))):
                 role: Role = "student" if from_scratch else "teacher"
-                target[rows] = guided_velocity(net, x[rows], level[rows], pick(conditions, rows), guidance[rows], role)
+                found = guided_velocity(net, take(x, rows), level[rows], pick(conditions, rows), guidance[rows], role)
+                put(target, rows, found)
             if len(rows := rows_where(jump > 0)):
-                target[rows] = two_jumps(net, x[rows], start[rows], width[rows], pick(conditions, rows), guidance[rows])
-        velocity = net.velocity("student", x, level, conditions, guidance, jump)
-        if settings.saturation:
-            sample, end = velocity_to_data(x, velocity, level), velocity_to_data(x, target, level)
-            end = one_sided_target(sample, end, level, (start == width) & (jump > 0), settings.saturation)
-            target = data_to_velocity(x, end, level)
-        # Eq. 5. The velocity is the mean of the data's noisy targets, and only the MSE learns a mean.
-        noisy = (plain & from_scratch).to(net.device, non_blocking=True)
-        loss = torch.where(noisy, distance(velocity, target, 0), distance(velocity, target, settings.huber)).mean()
-        loss.backward()
-        return {"distil": loss.detach()}
+                found = two_jumps(net, take(x, rows), start[rows], width[rows], pick(conditions, rows), guidance[rows])
+                put(target, rows, found)
+        finishes, noisy = (start == width) & (jump > 0), to_device(plain & from_scratch, net.device)
+
+        def row_losses(rows: slice) -> Tensor:
+            state, at, wanted = x[rows], level[rows], target[rows]
+            velocity = net.velocity("student", state, at, conditions[rows], guidance[rows], jump[rows])
+            if settings.saturation:
+                sample, end = velocity_to_data(state, velocity, at), velocity_to_data(state, wanted, at)
+                end = one_sided_target(sample, end, at, finishes[rows], settings.saturation)
+                wanted = data_to_velocity(state, end, at)
+            # Eq. 5. The velocity is the mean of the data's noisy targets, and only the MSE learns a mean.
+            return torch.where(noisy[rows], distance(velocity, wanted, 0), distance(velocity, wanted, settings.huber))
+
+        return {"distil": backward_mean(row_losses, count, passes)}

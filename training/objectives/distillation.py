@@ -1,15 +1,17 @@
 """What Shortcut and Flash share: the student learns given jumps of the teacher's, under up to four losses."""
 
+from collections import defaultdict
 from collections.abc import Hashable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, fields, replace
 from typing import Annotated, Literal, Protocol
 
 import torch
 from torch import Tensor
 
-from ...samplers.noise import Stream, Streams
+from ...samplers.noise import RowStreams, Stream, Streams, to_device
 from ...samplers.schedule import velocity_to_data
-from ..contract import Condition, Denoiser, Losses, TrainedNetwork, pick, rows_where
+from ..contract import ONE_PASS, Condition, Denoiser, Losses, Passes, TrainedNetwork, pick, rows_where, take
+from ..passes import parts_of
 from ..settings import PerPhase, Word, phase_of
 from ..teacher import RolloutSettings
 from .losses import DistanceSettings, WeightedSum, distance, perceptual_loss
@@ -48,9 +50,12 @@ class Jumps:
     def finishes(self) -> Tensor:
         return self.size == self.level
 
+    def __getitem__(self, rows: slice) -> "Jumps":
+        return Jumps(*(getattr(self, field.name)[rows] for field in fields(self)))
+
 
 class DrawJumps(Protocol):
-    def __call__(self, micro_step: int, phase: int, stream: Stream) -> Jumps: ...
+    def __call__(self, step: int, phase: int, stream: Stream) -> Jumps: ...
 
 
 def jump_weights(net: Denoiser, jumps: Jumps) -> Tensor:
@@ -71,36 +76,62 @@ class Distillation:
     def auxiliary_networks(self) -> dict[str, TrainedNetwork]:
         return self.realism.auxiliary_networks()
 
-    def backward(self, micro_step: int, progress: float) -> Losses:
-        """L = distil + perceptual + adversarial + dmd, weighted by phase: Flash Diffusion's sum with one more term."""
-        net, settings, phase = self.net, self.settings, phase_of(progress)
-        stream = self.streams("distillation", micro_step)
-        jumps = self.draw_jumps(micro_step, phase, stream)
+    def backward(self, step: int, progress: float, passes: Passes = ONE_PASS) -> Losses:
+        phase = phase_of(progress)
+        stream = self.streams("distillation", step)
+        jumps, shares = self.draw_jumps(step, phase, stream), defaultdict(list)
+        for rows in parts_of(len(jumps.level), passes.images):
+            for name, share in self._backward_pass(jumps, rows, step, phase, stream, passes.loss_scale).items():
+                shares[name].append(share)
+        return {name: torch.stack(parts).sum() for name, parts in shares.items()}
+
+    def _backward_pass(
+        self, update: Jumps, rows: slice, step: int, phase: int, stream: Stream, loss_scale: float
+    ) -> Losses:
+        """L = distil + perceptual + adversarial + dmd, weighted by phase: Flash Diffusion's sum with one more term.
+
+        Each loss is a mean over the update's rows that it applies to. This returns the share of `rows` in it.
+        """
+        net, settings = self.net, self.settings
+        jumps, places = update[rows], torch.arange(len(update.level))[rows]
         velocity = net.velocity("student", jumps.x, jumps.level, jumps.conditions, jumps.guidance, jumps.size)
-        total = WeightedSum(velocity_to_data(jumps.x, velocity, jumps.level), settings.balance)
+        total = WeightedSum(velocity_to_data(jumps.x, velocity, jumps.level), settings.balance, loss_scale)
         prediction, other_losses = total.prediction, {}
 
+        def samples_among(chosen: Tensor) -> tuple[Samples, float]:
+            own = rows_where(chosen[rows])
+            latents = visible(take(prediction, own), settings.saturation)
+            samples = Samples(latents, pick(jumps.conditions, own), jumps.guidance[own], jumps.size[own], places[own])
+            return samples, len(own) / int(chosen.sum())
+
         target = one_sided_target(prediction, jumps.target, jumps.level, jumps.finishes, settings.saturation)
-        weights = jump_weights(net, jumps).to(net.device, non_blocking=True)
-        total.add("distil", (weights * distance(prediction, target, settings.huber)).mean())
+        weights, share = to_device(jump_weights(net, jumps), net.device), len(places) / len(update.level)
+        total.add("distil", share * (weights * distance(prediction, target, settings.huber)).mean())
         if weight := settings.perceptual[phase]:
-            total.add("perceptual", perceptual_loss(net, prediction, target, jumps.conditions, stream), weight)
+            streams = RowStreams(stream, "perceptual", places)
+            total.add("perceptual", share * perceptual_loss(net, prediction, target, jumps.conditions, streams), weight)
         if (weight := settings.adversarial[phase]) and jumps.finishes.any():
-            samples = self._samples(prediction, jumps, jumps.finishes)
-            loss, other_losses["discriminator"] = self.realism.adversarial_losses(samples, micro_step, stream)
-            total.add("adversarial", loss, weight)
+            samples, share = samples_among(update.finishes)
+            loss, discriminator_loss = self.realism.adversarial_losses(samples, step, stream)
+            total.add("adversarial", share * loss, weight)
+            other_losses["discriminator"] = share * discriminator_loss
         if (weight := settings.dmd[phase]) and jumps.matched.any():
-            samples = self._samples(prediction, jumps, jumps.matched)
+            samples, share = samples_among(update.matched)
             loss, critic_loss = self.realism.distribution_matching_losses(samples, stream)
-            total.add("dmd", loss, weight)
-            other_losses |= {} if critic_loss is None else {"critic": critic_loss}
+            total.add("dmd", share * loss, weight)
+            other_losses |= {} if critic_loss is None else {"critic": share * critic_loss}
 
         for loss in other_losses.values():
-            loss.backward()
+            (loss * loss_scale).backward()
         total.backward()
         return total.losses | {name: loss.detach() for name, loss in other_losses.items()}
 
-    def _samples(self, prediction: Tensor, jumps: Jumps, chosen: Tensor) -> Samples:
-        rows = rows_where(chosen)
-        latents = visible(prediction[rows], self.settings.saturation)
-        return Samples(latents, pick(jumps.conditions, rows), jumps.guidance[rows], jumps.size[rows])
+
+def all_finishing(draw_jumps: DrawJumps) -> DrawJumps:
+    """The costliest draw, in which every row meets the discriminator and the critic."""
+
+    def draw(step: int, phase: int, stream: Stream) -> Jumps:
+        jumps = draw_jumps(step, phase, stream)
+        return replace(jumps, size=jumps.level, matched=torch.ones_like(jumps.matched))
+
+    return draw

@@ -57,8 +57,8 @@ class RolloutEnds:
     settings: FlashSettings
     pool: RolloutPool
 
-    def __call__(self, micro_step: int, phase: int, stream: Stream) -> Jumps:
-        rollout = self.pool.rollout(micro_step)
+    def __call__(self, step: int, phase: int, stream: Stream) -> Jumps:
+        rollout = self.pool.rollout(step)
         count = len(rollout.guidance)
         centre = torch.tensor(MIXTURE_CENTRES)[stream.choice(torch.tensor(self.settings.mixture[phase]), count)]
         anywhere = self.net.schedule.level(stream.uniform(count, LOWEST_POSITION))
@@ -78,9 +78,9 @@ class SolvedEnds:
     real: RealLatents
     guidance: GuidanceRange
 
-    def __call__(self, micro_step: int, phase: int, stream: Stream) -> Jumps:
+    def __call__(self, step: int, phase: int, stream: Stream) -> Jumps:
         net, points = self.net, self.settings.teacher_steps
-        data, conditions = self.real(micro_step)
+        data, conditions = self.real(step)
         levels = placed_level(net, even_positions(points))
         first = stream.choice(mixture_weights(self.settings.mixture[phase], points), len(data))
         level, noise, guidance = levels[first], stream.normal_like(data), stream.uniform(len(data), *self.guidance)

@@ -2,12 +2,14 @@
 
 from dataclasses import dataclass
 
-from torch.nn.functional import mse_loss
+from torch import Tensor
 
 from ...samplers.noise import Streams
 from ...samplers.schedule import add_noise, path_velocity
-from ..contract import Denoiser, Losses, RealLatents, TrainedNetwork, drop_captions
+from ..contract import ONE_PASS, Denoiser, Losses, Passes, RealLatents, TrainedNetwork, drop_captions
+from ..passes import backward_mean
 from ..settings import ObjectiveSettings, Share
+from .losses import distance
 
 LOWEST_POSITION = 1e-3
 
@@ -26,13 +28,15 @@ class FlowMatching:
     def auxiliary_networks(self) -> dict[str, TrainedNetwork]:
         return {}
 
-    def backward(self, micro_step: int, progress: float) -> Losses:
-        net, stream = self.net, self.streams("flow", micro_step)
-        data, conditions = self.real(micro_step)
+    def backward(self, step: int, progress: float, passes: Passes = ONE_PASS) -> Losses:
+        net, stream = self.net, self.streams("flow", step)
+        data, conditions = self.real(step)
         conditions = drop_captions(conditions, stream.uniform(len(data)) < self.settings.caption_dropout)
         level = net.schedule.level(stream.uniform(len(data), LOWEST_POSITION))
         noise = stream.normal_like(data)
-        velocity = net.velocity("student", add_noise(data, noise, level), level, conditions)
-        loss = mse_loss(velocity, path_velocity(data, noise))
-        loss.backward()
-        return {"flow": loss.detach()}
+        x, target = add_noise(data, noise, level), path_velocity(data, noise)
+
+        def row_losses(rows: slice) -> Tensor:
+            return distance(net.velocity("student", x[rows], level[rows], conditions[rows]), target[rows], 0)
+
+        return {"flow": backward_mean(row_losses, len(x), passes)}

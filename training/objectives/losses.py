@@ -8,7 +8,7 @@ from pydantic import Field
 from torch import Tensor
 from torch.nn.functional import normalize
 
-from ...samplers.noise import Stream
+from ...samplers.noise import RowStreams
 from ...samplers.schedule import add_noise, per_row
 from ..contract import Condition, Denoiser, Losses
 from ..settings import ObjectiveSettings
@@ -33,10 +33,10 @@ def distance(prediction: Tensor, target: Tensor, huber: float) -> Tensor:
 
 
 def perceptual_loss(
-    net: Denoiser, prediction: Tensor, target: Tensor, conditions: Sequence[Condition], stream: Stream
+    net: Denoiser, prediction: Tensor, target: Tensor, conditions: Sequence[Condition], streams: RowStreams
 ) -> Tensor:
     """LPIPS (Zhang et al., arXiv 1801.03924, eq. 1) with equal weights, on the frozen teacher's own hidden states."""
-    level, noise = torch.full((len(target),), PERCEPTUAL_LEVEL), stream.normal_like(target)
+    level, noise = torch.full((len(target),), PERCEPTUAL_LEVEL), streams.normal_like(target)
     with torch.no_grad():
         wanted = net.features(add_noise(target, noise, level), level, conditions)
     found = net.features(add_noise(prediction, noise, level), level, conditions)
@@ -50,10 +50,10 @@ class WeightedSum:
     Each term is differentiated as it is added, so that only one pass of the teacher is held in memory at a time.
     """
 
-    def __init__(self, output: Tensor, balance: bool) -> None:
+    def __init__(self, output: Tensor, balance: bool, loss_scale: float = 1.0) -> None:
         self.prediction = output.detach().requires_grad_()
         self.losses: Losses = {}
-        self._output, self._balance = output, balance
+        self._output, self._balance, self._loss_scale = output, balance, loss_scale
         self._gradients: list[Tensor] = []
 
     def add(self, name: str, loss: Tensor, weight: float = 1.0) -> None:
@@ -62,7 +62,7 @@ class WeightedSum:
         A term's raw size depends on the model and the latent. So with `balance`, each image's weight is what makes
         the term's gradient `weight` times as long as the distillation's (Esser et al., arXiv 2012.09841, eq. 7).
         """
-        (gradient,) = torch.autograd.grad(loss, self.prediction)
+        (gradient,) = torch.autograd.grad(loss * self._loss_scale, self.prediction)
         if self._balance and self._gradients:
             own, first = (part.flatten(1).norm(dim=1) for part in (gradient, self._gradients[0]))
             gradient = gradient / per_row(own.clamp(min=1e-20), gradient) * per_row(first, gradient)

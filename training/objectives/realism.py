@@ -10,9 +10,9 @@ from pydantic import Field
 from torch import Tensor, nn
 from torch.nn.functional import mse_loss
 
-from ...samplers.noise import Stream
+from ...samplers.noise import RowStreams, Stream
 from ...samplers.schedule import add_noise, path_velocity, per_row, velocity_to_data
-from ..contract import Batch, Condition, Denoiser, RealLatents, TrainedNetwork
+from ..contract import Batch, Condition, Denoiser, RealLatents, TrainedNetwork, pick, take
 from ..settings import ObjectiveSettings, PerPhase, Word
 from ..teacher import guided_velocity
 from .losses import row_means
@@ -43,6 +43,8 @@ class Samples:
     conditions: Sequence[Condition]
     guidance: Tensor
     jump: Tensor
+    rows: Tensor
+    """Their places in the update's batch."""
 
 
 class Discriminator(nn.Module):
@@ -95,13 +97,13 @@ class Realism:
             )
         return networks
 
-    def adversarial_losses(self, samples: Samples, micro_step: int, stream: Stream) -> tuple[Tensor, Tensor]:
+    def adversarial_losses(self, samples: Samples, step: int, stream: Stream) -> tuple[Tensor, Tensor]:
         """A least-squares GAN (Mao et al., arXiv 1611.04076, eq. 9), with 1 for real and 0 for the student's."""
         assert self.discriminator is not None
-        (real, real_conditions), count = self.real(micro_step), len(samples.latents)
+        (real, real_conditions), streams = self.real(step), RowStreams(stream, "adversarial", samples.rows)
         with torch.no_grad():
-            real_features = self._features(real[:count], real_conditions[:count], stream)
-        fake_features = self._features(samples.latents, samples.conditions, stream)
+            real_features = self._features(take(real, samples.rows), pick(real_conditions, samples.rows), streams)
+        fake_features = self._features(samples.latents, samples.conditions, streams)
         real_score, fake_score = self.discriminator(real_features), self.discriminator(fake_features.detach())
         student_loss = (self.discriminator(fake_features) - 1).square().mean()
         return student_loss, ((real_score - 1).square().mean() + fake_score.square().mean()) / 2
@@ -112,9 +114,10 @@ class Realism:
         The critic is told the jump that made each sample, so one step count does not make up for another's faults.
         """
         net, sample, conditions = self.net, samples.latents.detach(), samples.conditions
-        share = stream.uniform(len(sample)) ** self.settings.dmd_power
+        streams = RowStreams(stream, "dmd", samples.rows)
+        share = streams.uniform() ** self.settings.dmd_power
         level = net.schedule.level(net.placement.top * (DMD_MARGIN + (1 - 2 * DMD_MARGIN) * share))
-        noise = stream.normal_like(sample)
+        noise = streams.normal_like(sample)
         x = add_noise(sample, noise, level)
         real = velocity_to_data(x, guided_velocity(net, x, level, conditions, samples.guidance), level)
         critic_loss = None
@@ -130,7 +133,7 @@ class Realism:
         gradient = (fake - real) / per_row(row_means((sample - real).abs()).clamp(min=1e-6), sample)
         return mse_loss(samples.latents, sample - gradient) / 2, critic_loss
 
-    def _features(self, latents: Tensor, conditions: Sequence[Condition], stream: Stream) -> Tensor:
+    def _features(self, latents: Tensor, conditions: Sequence[Condition], streams: RowStreams) -> Tensor:
         positions = torch.tensor(self.settings.discriminator_positions)
-        level = self.net.schedule.level(positions[stream.choice(torch.ones(len(positions)), len(latents))])
-        return self.net.features(add_noise(latents, stream.normal_like(latents), level), level, conditions)[-1]
+        level = self.net.schedule.level(positions[streams.below(len(positions))])
+        return self.net.features(add_noise(latents, streams.normal_like(latents), level), level, conditions)[-1]

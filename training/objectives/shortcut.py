@@ -8,7 +8,7 @@ from torch import Tensor
 from ...samplers.noise import Stream
 from ...samplers.placement import Placement
 from ...samplers.schedule import FINEST_STEPS, embedded_jump, per_row, velocity_to_data
-from ..contract import Denoiser, drop_captions, pick, rows_where
+from ..contract import Denoiser, drop_captions, pick, put, rows_where, take
 from ..teacher import RolloutPool, guided_velocity
 from .distillation import DistillationSettings, Jumps
 
@@ -42,8 +42,8 @@ class RolloutJumps:
     net: Denoiser
     pool: RolloutPool
 
-    def __call__(self, micro_step: int, phase: int, stream: Stream) -> Jumps:
-        net, rollout = self.net, self.pool.rollout(micro_step)
+    def __call__(self, step: int, phase: int, stream: Stream) -> Jumps:
+        net, rollout = self.net, self.pool.rollout(step)
         count = len(rollout.guidance)
         level, next_level = map(net.schedule.level, draw_positions(net.placement, stream, count))
         size, x = embedded_jump(net.schedule, level, next_level), rollout.at(level)
@@ -54,5 +54,6 @@ class RolloutJumps:
         guidance = torch.where(unguided, 1.0, rollout.guidance)
         conditions = drop_captions(rollout.conditions, unguided & (stream.uniform(count) < NEGATIVE_SHARE))
         if len(rows := rows_where(size == 0)):
-            velocity[rows] = guided_velocity(net, x[rows], level[rows], pick(conditions, rows), guidance[rows])
+            plain = guided_velocity(net, take(x, rows), level[rows], pick(conditions, rows), guidance[rows])
+            put(velocity, rows, plain)
         return Jumps(x, level, size, conditions, guidance, velocity_to_data(x, velocity, level), size == level)

@@ -1,0 +1,51 @@
+"""The memory of the device that a run trains on, in the same terms for CUDA, XPU, MPS and the CPU."""
+
+import gc
+
+import psutil
+import torch
+
+# Of what is free at the start. Libraries load kernels later, outside torch's allocator.
+ALLOWED_SHARE = 0.97
+
+
+def release(device: torch.device) -> None:
+    gc.collect()
+    if device.type != "cpu":
+        torch.get_device_module(device).empty_cache()
+
+
+def wait_for(device: torch.device) -> None:
+    torch.get_device_module(device).synchronize()
+
+
+def capacity_and_taken(device: torch.device) -> tuple[int, int]:
+    """The card's bytes, and those that other programs and the driver hold, where it tells."""
+    if device.type == "mps":
+        return torch.mps.recommended_max_memory(), 0
+    if device.type == "xpu":
+        return torch.xpu.get_device_properties().total_memory, 0
+    free, capacity = torch.cuda.mem_get_info()
+    return capacity, max(0, capacity - free - torch.cuda.memory_reserved())
+
+
+def forbid_spilling(device: torch.device) -> None:
+    """Windows' driver would go on in system memory, many times slower. Past this limit torch raises an error."""
+    if device.type == "cuda":
+        capacity, taken = capacity_and_taken(device)
+        torch.cuda.set_per_process_memory_fraction(ALLOWED_SHARE * (capacity - taken) / capacity)
+
+
+def reset_peak(device: torch.device) -> None:
+    release(device)
+    if device.type in ("cuda", "xpu"):
+        torch.get_device_module(device).reset_peak_memory_stats()
+
+
+def peak_bytes(device: torch.device) -> int:
+    """Since `reset_peak`. MPS and the CPU keep no peak, but their allocators hold on to what they were given."""
+    if device.type == "cpu":
+        return psutil.Process().memory_info().rss
+    if device.type == "mps":
+        return torch.mps.driver_allocated_memory()
+    return torch.get_device_module(device).max_memory_allocated()
