@@ -20,21 +20,31 @@ def find_comfyui(given: Path | None) -> Path:
     raise FewStepError(f"There is no ComfyUI {place}. Pass --comfyui with the folder that holds its main.py.")
 
 
+def choose_device(wanted: str) -> str:
+    """In ComfyUI's own order."""
+    present = {"mps": torch.backends.mps.is_available, "xpu": torch.xpu.is_available, "cuda": torch.cuda.is_available}
+    if wanted == "auto":
+        return next((kind for kind, is_available in present.items() if is_available()), "cpu")
+    if wanted != "cpu" and not present[wanted]():
+        raise FewStepError(
+            f"device: {wanted} was asked for, but torch sees no GPU. Check the driver, or use device: cpu."
+        )
+    return wanted
+
+
 def start_comfyui(given: Path | None, device: str = "auto", model_folders: dict[str, list[str]] | None = None) -> None:
     """Call before any other host module is imported: ComfyUI picks its device on import.
 
     `model_folders` are a running server's, which its command line may have moved.
     """
     root = find_comfyui(given)
-    if device == "cuda" and not torch.cuda.is_available():
-        raise FewStepError("device: cuda was asked for, but torch sees no GPU. Check the driver, or use device: cpu.")
-    on_gpu = device != "cpu" and torch.cuda.is_available()
-    if on_gpu:
-        torch.cuda.set_device(int(os.environ.get("LOCAL_RANK", 0)))
+    chosen = choose_device(device)
+    if chosen in ("cuda", "xpu"):
+        torch.get_device_module(chosen).set_device(int(os.environ.get("LOCAL_RANK", 0)))
     sys.path.insert(0, str(root))
     from comfy.cli_args import args
 
-    args.cpu = not on_gpu
+    args.cpu = chosen == "cpu"
     # PyTorch's fused attention has a backward pass on every device; ComfyUI's other kinds may not.
     args.use_pytorch_cross_attention = args.disable_xformers = True
     if (root / "extra_model_paths.yaml").is_file():

@@ -39,13 +39,6 @@ def test_another_family_is_refused_by_name():
         family_of(tiny.build("sd20"))
 
 
-def test_gguf_is_refused():
-    patcher = tiny.build("flux")
-    patcher.__class__ = type("GGUFModelPatcher", (type(patcher),), {})
-    with pytest.raises(FewStepError, match="GGUF"):
-        family_of(patcher)
-
-
 @each_family
 def test_untrained_patch_is_the_base_and_a_trained_one_leaves_the_parent_alone(name, make_training, tmp_path):
     training = make_training(name, placement="even")

@@ -254,7 +254,7 @@ LOOP["1"]["inputs"]["model"] = ["1", 0]
 UNFIT = {
     r"FreeU \(node 1\) cannot be part of a teacher": on_demo(Node("FreeU", model=Node("FewStepDemoLoader"))),
     "ModelSave .* cannot be part": on_demo(Node("ModelSave", model=Node("FewStepDemoLoader"))),
-    "UnetLoaderGGUF .* loads a GGUF file": on_demo(Node("UnetLoaderGGUF")),
+    "UnetLoaderGGUF .* absent.gguf is not in": on_demo(Node("UnetLoaderGGUF", unet_name="absent.gguf")),
     "ControlNetApply .* changes the prompt": on_demo(positive=Node("ControlNetApply")),
     "ModelSamplingSD3 .* needs a shift above 0": on_demo(Node("ModelSamplingSD3", model=styled("a"), shift=0)),
     "Random .* computes the cfg": on_demo(cfg=Node("Random")),
@@ -379,7 +379,9 @@ def test_lumina_reads_the_system_prompt_of_its_own_node():
     ],
 )
 def test_releases_of_one_shape_are_told_by_name(kind, name, guidance, task):
-    family = family_of_file(type(kind, (), {"unet_config": {}})(), f"{name}.safetensors")
+    family = family_of_file(
+        type(kind, (), {"unet_config": {}, "supported_inference_dtypes": []})(), f"{name}.safetensors"
+    )
     assert (family.usual_guidance, family.defaults.get("task")) == (guidance, task)
 
 

@@ -274,14 +274,12 @@ def test_the_logs_previews_and_report(tmp_path, monkeypatch):
 
 def test_files_that_cannot_be_trained_on_are_refused_before_any_work(tmp_path):
     weights = tiny.build("sd3", num_blocks=1).model.diffusion_model.state_dict()
-    save_file(weights | {"scaled_fp8": torch.zeros(0)}, tmp_path / "scaled.safetensors")
     save_file(weights, tmp_path / "bare.safetensors")
     save_file({"lora.weight": torch.ones(1)}, tmp_path / "lora.safetensors")
     for name in ("a.gguf", "a.ckpt", "cut.safetensors"):
         (tmp_path / name).write_bytes((tmp_path / "bare.safetensors").read_bytes()[:-9])
     messages = {
-        "scaled.safetensors": "scaled-fp8 and other quantised files cannot be trained on",
-        "a.gguf": "GGUF files are not supported",
+        "a.gguf": "is not a GGUF file",
         "a.ckpt": "Pickled formats are never opened",
         "cut.safetensors": "is truncated",
         "lora.safetensors": "finds no diffusion model",

@@ -135,9 +135,14 @@ def build(name, dtype=torch.float32, seed=0, **changes):
     config = getattr(comfy.supported_models, class_name)({"hidden_size": 32})
     config.unet_config = settings | changes
     config.set_inference_dtype(dtype, torch.float32 if dtype.itemsize == 1 else None)
+    patcher = patcher_for(name, config)
+    randomise(patcher.model.diffusion_model, seed)
+    return patcher
+
+
+def patcher_for(name, config):
     with small_text_adapter() if name == "anima" else nullcontext():
         model = config.get_model({"v_pred": 0, "ztsnr": 0} if name == "sdxl_v" else {})
-    randomise(model.diffusion_model, seed)
     return comfy.model_patcher.ModelPatcher(model, comfy.model_management.get_torch_device(), torch.device("cpu"))
 
 
@@ -190,7 +195,9 @@ class Files:
         from fewstep.host.models.families import family_of_file
 
         class_name, settings = MODELS[self.name]
-        return family_of_file(type(class_name, (), {"unet_config": settings})(), self.name)
+        config = getattr(comfy.supported_models, class_name)({"hidden_size": 32})
+        config.unet_config = settings
+        return family_of_file(config, self.name)
 
     def digests(self):
         return dict.fromkeys(("model", "text_encoder", "vae"), self.name)

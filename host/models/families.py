@@ -4,6 +4,8 @@ import re
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+import torch
+
 from ...errors import FewStepError
 
 
@@ -66,6 +68,10 @@ class Family:
     """Whether its templates shift it with ModelSamplingAuraFlow, though its own schedule keeps a logarithm."""
     embeds_guidance: bool = False
     """Read from the file: the model takes its guidance as an input, and needs no negative prompt."""
+    runs_in_fp16: bool = True
+    """Read from the file: whether ComfyUI ever does. The others overflow in it."""
+    is_quantised: bool = False
+    """Read from the file: scaled fp8, GGUF or another packed format, which stays as it is."""
     guidance: tuple[float, float]
     """The default range of a Shortcut adapter's slider."""
     usual_guidance: float
@@ -303,8 +309,6 @@ FAMILIES = (
 
 
 def family_of(patcher: Any) -> Family:
-    if "gguf" in type(patcher).__name__.lower():
-        raise FewStepError("GGUF models are not supported. Load the model from a .safetensors file; fp8 ones work.")
     return family_named(type(patcher.model.model_config).__name__)
 
 
@@ -313,7 +317,10 @@ def family_of_file(config: Any, file_name: str) -> Family:
     for pattern, changes in family.variants.items():
         if re.search(pattern, file_name, re.IGNORECASE):
             family = replace(family, **changes)
-    return replace(family, embeds_guidance=bool(config.unet_config.get("guidance_embed")))
+    embeds_guidance = bool(config.unet_config.get("guidance_embed"))
+    return replace(
+        family, embeds_guidance=embeds_guidance, runs_in_fp16=torch.float16 in config.supported_inference_dtypes
+    )
 
 
 def family_named(config: str) -> Family:

@@ -6,6 +6,8 @@ import comfy.utils
 import torch
 from torch import Tensor
 
+from .storage import true_weight
+
 TENSORS = 12
 VALUES = 64
 # Fine-tunes and fp8 copies stay close to 1, and separately trained weights are near 0.
@@ -16,7 +18,7 @@ def _values(patcher: Any, key: str) -> Tensor:
     # Clones share their weights, and a LoRA may be merged into them just now. `backup` is ComfyUI's internal record
     # of the originals.
     weight = patcher.backup[key].weight if key in patcher.backup else comfy.utils.get_attr(patcher.model, key)
-    flat = (weight if type(weight) in (Tensor, torch.nn.Parameter) else weight.dequantize()).detach().flatten()
+    flat = true_weight(comfy.utils.get_attr(patcher.model, key.rpartition(".")[0]), weight).detach().flatten()
     places = torch.linspace(0, len(flat) - 1, VALUES, dtype=torch.float64).long()
     return torch.stack([flat[place].cpu().float() for place in places.tolist()])
 
@@ -25,7 +27,7 @@ def take_fingerprint(patcher: Any) -> dict[str, list[float]]:
     keys = [
         name
         for name, weight in patcher.model.named_parameters()
-        if name.startswith("diffusion_model.") and weight.ndim == 2 and weight.numel() >= VALUES
+        if name.startswith("diffusion_model.") and len(weight.shape) == 2 and weight.shape.numel() >= VALUES
     ]
     chosen = keys[:: max(1, len(keys) // TENSORS)]
     return {key: [float(f"{value:.3g}") for value in _values(patcher, key).tolist()] for key in chosen}

@@ -18,8 +18,10 @@ from .teacher import STOCK_NODES, Lora, Source, StockNode
 Graph = dict[str, dict[str, Any]]
 MAX_VISITS = 250
 CLIP_LOADERS = {"CLIPLoader": None, "DualCLIPLoader": None, "TripleCLIPLoader": "sd3"}
+CLIP_LOADERS |= {f"{name}GGUF": clip_type for name, clip_type in CLIP_LOADERS.items()}
+UNET_LOADERS = ("UNETLoader", "UnetLoaderGGUF", "UnetLoaderGGUFAdvanced")
 POWER_LORA_LOADER = "Power Lora Loader (rgthree)"
-HONOURED = "Stock loaders, LoRAs, merges, CLIP Set Last Layer and ModelSampling nodes can be."
+HONOURED = "Stock and ComfyUI-GGUF loaders, LoRAs, merges, CLIP Set Last Layer and ModelSampling nodes can be."
 
 
 @dataclass(frozen=True)
@@ -137,13 +139,11 @@ def _files(node: Node) -> ModelFiles:
         return ModelFiles.find(cifar10.NAME if node.inputs.get("model") == cifar10.NAME else "demo")
     if node.kind == "CheckpointLoaderSimple":
         return ModelFiles.at(node.file("ckpt_name", "checkpoints"))
-    if node.kind == "UNETLoader":
+    if node.kind in UNET_LOADERS:
         return replace(ModelFiles.at(node.file("unet_name", "diffusion_models")), model_only=True)
     if node.kind == "VAELoader":
         return ModelFiles(None, None, vae=node.file("vae_name", "vae"))
     if node.kind in CLIP_LOADERS:
         paths = tuple(node.file(name, "text_encoders") for name in sorted(node.inputs) if name.startswith("clip_name"))
         return ModelFiles(None, None, paths, clip_type=(CLIP_LOADERS[node.kind] or node.value("type", str)).upper())
-    if "gguf" in node.kind.lower():
-        raise node.refusal("loads a GGUF file, which cannot be trained on. Load the .safetensors release instead.")
     raise node.refusal(f"cannot be part of a teacher. {HONOURED} Bypass it, or replace it with one of those.")

@@ -20,6 +20,8 @@ from ...errors import FewStepError
 from ...files import digest_files, read_metadata
 from . import cifar10, demo
 from .families import Family, family_named, family_of_file
+from .gguf import is_gguf, load_gguf_clip, load_gguf_model, require_gguf_header
+from .storage import storage_default
 
 QUANTISED = ("scaled_fp8", ".comfy_quant", ".weight_scale", ".scale_weight")
 SHARD = re.compile(r"\d{5}-of-(?!00001)\d{5}")
@@ -46,7 +48,7 @@ def captured_warnings(start: str) -> Iterator[list[str]]:
 def find_file(key: str, name: str, *kinds: str) -> Path:
     """A path as typed, or a name in one of ComfyUI's model folders."""
     path = Path(name).expanduser()
-    return _checked(key, path) if os.path.isfile(path) else find_in_folders(key, name, *kinds, is_typed=True)
+    return _checked(key, path, kinds) if os.path.isfile(path) else find_in_folders(key, name, *kinds, is_typed=True)
 
 
 def find_in_folders(key: str, name: str, *kinds: str, is_typed: bool = False) -> Path:
@@ -54,16 +56,15 @@ def find_in_folders(key: str, name: str, *kinds: str, is_typed: bool = False) ->
     # On Windows a drive would outrank the folder.
     for kind in () if ":" in name else kinds:
         if found := folder_paths.get_full_path(kind, name.replace("\\", "/") or "."):
-            return _checked(key, Path(found))
+            return _checked(key, Path(found), kinds)
     place = f"in ComfyUI's models/{' or models/'.join(kinds)}"
     raise FewStepError(f"{key}: {name} is not {f'a file, nor {place}' if is_typed else place}.")
 
 
-def _checked(key: str, path: Path) -> Path:
-    if path.suffix.lower() == ".gguf":
-        raise FewStepError(
-            f"{key}: GGUF files are not supported. Use the .safetensors release; fp8_base keeps it small."
-        )
+def _checked(key: str, path: Path, kinds: tuple[str, ...]) -> Path:
+    if is_gguf(path) and {"diffusion_models", "text_encoders"} & set(kinds):
+        require_gguf_header(key, path)
+        return path
     if path.suffix.lower() not in (".safetensors", ".sft"):
         raise FewStepError(f"{key}: {path.name} is not a .safetensors file. Pickled formats are never opened.")
     if SHARD.search(path.name):
@@ -98,7 +99,7 @@ class ModelFiles:
 
     @classmethod
     def at(cls, path: Path) -> "ModelFiles":
-        return cls(path, read_metadata(path).get(demo.ARCHITECTURE_KEY))
+        return cls(path, None if is_gguf(path) else read_metadata(path).get(demo.ARCHITECTURE_KEY))
 
     @classmethod
     def beside(cls, text_encoders: tuple[str, ...], vae: str | None) -> "ModelFiles":
@@ -120,16 +121,14 @@ class ModelFiles:
             return family_named(demo.ARCHITECTURES[self.architecture].__name__)
         if self.model is None:
             raise FewStepError("workflow: a text encoder or a VAE is wired where its model belongs.")
+        if is_gguf(self.model):
+            return _as_quantised(family_of_file(load_gguf_model(self.model).model.model_config, self.model.name))
         weights, metadata = comfy.utils.load_torch_file(str(self.model), return_metadata=True)
         detect = comfy.model_detection
         prefix = detect.unet_prefix_from_state_dict(weights)
         weights = comfy.utils.state_dict_prefix_replace(weights, {prefix: ""}, filter_keys=True) or weights
         quantised = "_quantization_metadata" in (metadata or {}) or any(name.endswith(QUANTISED) for name in weights)
-        if quantised and for_training:
-            raise FewStepError(
-                "model: scaled-fp8 and other quantised files cannot be trained on. Use the bf16 or plain fp8 release "
-                "with fp8_base: true. The adapter then works on the scaled file too."
-            )
+        parameters = comfy.utils.calculate_parameters(weights)
         try:
             config = detect.model_config_from_unet(weights, "", metadata=metadata)
             if config is None and (converted := detect.convert_diffusers_mmdit(weights, "")):
@@ -140,12 +139,17 @@ class ModelFiles:
             raise FewStepError(f"model: {self.model.name} is incomplete: it lacks {error}. {WHOLE_FILE}") from error
         if config is None:
             raise FewStepError(f"model: ComfyUI finds no diffusion model in {self.model}. Is it a LoRA or a VAE?")
-        return family_of_file(config, self.model.name)
+        family = family_of_file(config, self.model.name)
+        if quantised:
+            return _as_quantised(family)
+        return replace(family, defaults=family.defaults | storage_default(parameters)) if for_training else family
 
     def load_model(self, dtype: torch.dtype | None = None) -> Any:
         if self.architecture:
             dtype = dtype or torch.float32
             return demo.load_demo(self.model, dtype) if self.model else demo.build_demo(self.architecture, dtype)
+        if self.model and is_gguf(self.model):
+            return load_gguf_model(self.model)
         options = {"dtype": dtype} if dtype else {}
         with captured_warnings("unet missing") as reports:
             patcher = None if self.model_only else self._from_checkpoint(output_model=True, model_options=options)[0]
@@ -169,7 +173,10 @@ class ModelFiles:
             clip_type = getattr(
                 comfy.sd.CLIPType, self.clip_type or family.clip_type, comfy.sd.CLIPType.STABLE_DIFFUSION
             )
-            return comfy.sd.load_clip(list(map(str, self.text_encoders)), embedding_folders(), clip_type)
+            paths = list(map(str, self.text_encoders))
+            if any(map(is_gguf, self.text_encoders)):
+                return load_gguf_clip(paths, clip_type)
+            return comfy.sd.load_clip(paths, embedding_folders(), clip_type)
         clip = self._from_checkpoint(output_clip=True, embedding_directory=embedding_folders())[1]
         if clip is None:
             raise FewStepError(f"text_encoder: {self.model} holds none. Name the text encoder files of {family.name}.")
@@ -189,12 +196,18 @@ class ModelFiles:
 
     def _from_checkpoint(self, **wanted: Any) -> tuple[Any, ...]:
         """What Load Checkpoint gives, but only the part that is wanted."""
+        if self.model and is_gguf(self.model):
+            return None, None, None
         weights, metadata = comfy.utils.load_torch_file(str(self.model), return_metadata=True)
         prefix = comfy.model_detection.unet_prefix_from_state_dict(weights)
         if not any(name.startswith(prefix) for name in weights):
             return None, None, None
         nothing = {"output_model": False, "output_clip": False, "output_vae": False}
         return comfy.sd.load_state_dict_guess_config(weights, metadata=metadata, **nothing | wanted) or (None,) * 3
+
+
+def _as_quantised(family: Family) -> Family:
+    return replace(family, is_quantised=True, defaults=family.defaults | {"fp8_base": False})
 
 
 def embedding_folders() -> list[str]:

@@ -4,9 +4,11 @@ from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
 
+import comfy.ops
 import torch
 from einops import rearrange
 from torch import Tensor, nn
+from torch.nn.attention import SDPBackend
 
 from ..models.families import Family
 
@@ -31,6 +33,14 @@ def keep_rotary_positions_exact(diffusion_model: nn.Module, device: torch.device
     for module in diffusion_model.modules():
         if type(module).__name__ == "EmbedND":
             module.forward = torch.autocast(device.type, enabled=False)(module.forward)
+
+
+def avoid_cudnn_attention() -> None:
+    """On Windows ComfyUI prefers cuDNN's kernel, whose backward pass can give NaN (cudnn-frontend issue 160)."""
+    torch.backends.cuda.enable_cudnn_sdp(False)
+    # ComfyUI's internal list, which exists only with a GPU, and turns its kernels on again for each call.
+    preferred = getattr(comfy.ops, "SDPA_BACKEND_PRIORITY", [])
+    preferred[:] = [backend for backend in preferred if backend != SDPBackend.CUDNN_ATTENTION]
 
 
 def unfuse_rotary_kernels(diffusion_model: nn.Module) -> None:

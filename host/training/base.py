@@ -18,12 +18,13 @@ from ..models.families import Family
 from ..models.fingerprint import take_fingerprint
 from ..models.loading import embedding_folders, load_control
 from ..models.model_schedule import own_shift, shift_between, shifted
-from .conditioning import ComfyEncoder, require_task_fits
+from .conditioning import ComfyEncoder, require_task_fits, unload_from_card
 from .plan import Plan
 from .warm_start import WarmStart
 
 # An adapter's shift is above 0, and the logarithm of no shift is 0.
 LEAST_SHIFT = 1e-9
+DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
 
 
 @dataclass(frozen=True)
@@ -47,23 +48,37 @@ class Base:
         pictures = self.encoder.vae.decode(self.model.process_latent_out(latents.float()))
         if pictures.ndim == 5:
             pictures = pictures[:, pictures.shape[1] // 2]
-        comfy.model_management.unload_all_models()
+        unload_from_card()
         return (pictures.float().cpu().clamp(0, 1) * 255).round().byte()
 
 
-def compute_dtype(config: Config, device: torch.device) -> torch.dtype:
-    """bf16 where the hardware has it: emulated, it is slower than fp32."""
-    if config.precision == "fp16":
-        return torch.float16
-    use_bf16 = has_native_bf16(device) if config.precision == "auto" else config.precision == "bf16"
-    return torch.bfloat16 if use_bf16 else torch.float32
+def compute_dtype(config: Config, family: Family, device: torch.device) -> torch.dtype:
+    """bf16 where the hardware has it, since emulated it is slower than fp32. Else fp16, where ComfyUI would use it."""
+    if config.precision == "fp16" and not family.runs_in_fp16:
+        raise FewStepError(f"precision: {family.name} overflows in fp16, so ComfyUI never runs it so. Remove the key.")
+    if config.precision != "auto":
+        return DTYPES[config.precision]
+    if device.type in ("cpu", "meta"):
+        return torch.bfloat16 if has_native_bf16(device) else torch.float32
+    if comfy.model_management.should_use_bf16(device):
+        return torch.bfloat16
+    return torch.float16 if family.runs_in_fp16 and comfy.model_management.should_use_fp16(device) else torch.float32
+
+
+def storage_dtype(config: Config, family: Family, device: torch.device, dtype: torch.dtype) -> torch.dtype:
+    if config.from_scratch and config.offload not in ("auto", 0):
+        raise FewStepError("offload: only frozen weights can wait in system memory. Remove it or from_scratch.")
+    if config.fp8_base and family.is_quantised:
+        raise FewStepError("fp8_base: this model's file is quantised already, and stays as it is. Set fp8_base: false.")
+    if config.fp8_base and device.type == "mps":
+        raise FewStepError("fp8_base: Apple's GPU has no fp8. Set fp8_base: false.")
+    return torch.float32 if config.from_scratch else torch.float8_e4m3fn if config.fp8_base else dtype
 
 
 def load_base(plan: Plan, device: torch.device) -> Base:
     config, files = plan.config, plan.files
-    dtype = compute_dtype(config, device)
-    storage = torch.float32 if config.from_scratch else torch.float8_e4m3fn if config.fp8_base else dtype
-    patcher = files.load_model(storage)
+    dtype = compute_dtype(config, plan.family, device)
+    patcher = files.load_model(storage_dtype(config, plan.family, device, dtype))
     model = patcher.model
     require_task_fits(model, plan.family, config)
     own, sampling = model.model_sampling, patcher.get_model_object("model_sampling")
@@ -103,12 +118,13 @@ def load_base(plan: Plan, device: torch.device) -> Base:
 def _merge_patches(patcher: Any, device: torch.device) -> None:
     """Writes LoRAs and merges into the weights for good, as ComfyUI does for a sampling, and keeps no second copy."""
     # Load Checkpoint may have put it on the card, which the text encoder needs first.
-    comfy.model_management.unload_all_models()
+    unload_from_card()
     for key in list(patcher.patches):
         patcher.patch_weight_to_device(key, device)
-        del patcher.patches[key], patcher.backup[key]
-        weight = comfy.utils.get_attr(patcher.model, key)
-        weight.data = weight.data.cpu()
+        del patcher.patches[key]
+        # ComfyUI-GGUF keeps no backup: it adds the patches whenever it expands the weight.
+        patcher.backup.pop(key, None)
+        comfy.utils.set_attr_param(patcher.model, key, comfy.utils.get_attr(patcher.model, key).to("cpu"))
 
 
 def _embeddings_stamp() -> str:

@@ -21,6 +21,12 @@ from .plan import Plan
 Tensors = dict[str, Tensor]
 # Prefixes among an edit's encodings.
 REFERENCE, POSITIVE, NEGATIVE = "reference/", "positive/", "negative/"
+ALL_BYTES = 1e30
+
+
+def unload_from_card() -> None:
+    """This process's card only. ComfyUI's `unload_all_models` would open a context on every other one."""
+    comfy.model_management.free_memory(ALL_BYTES, comfy.model_management.get_torch_device())
 
 
 def extra_channels(model: Any) -> int:
@@ -73,7 +79,7 @@ class ComfyEncoder:
     def unload(self) -> None:
         self.__dict__.pop("clip", None)
         self.__dict__.pop("vae", None)
-        comfy.model_management.unload_all_models()
+        unload_from_card()
         comfy.model_management.soft_empty_cache()
 
     def check_text(self, caption: str) -> None:

@@ -20,11 +20,18 @@ from ...training.contract import Role, pick
 from ..models.families import Family
 from ..models.model_schedule import placement_for, schedule_of
 from ..models.step_hook import adding_to_timestep, embedding_width, takes_guidance
-from .backprop import keep_rotary_positions_exact, protect_from_in_place_adds, unfuse_rotary_kernels
+from .backprop import (
+    avoid_cudnn_attention,
+    keep_rotary_positions_exact,
+    protect_from_in_place_adds,
+    unfuse_rotary_kernels,
+)
 from .blocks import BlockRunner, blocks_of
+from .compiling import Compiler, calls_before_compiling
 from .conditioning import Row
 from .features import hidden_states
 from .offload import Offloader
+from .quantised import replace_quantised_layers
 from .roles import LoraRoles, WholeModel
 
 SMALL_LATENT = 32 * 32
@@ -43,7 +50,9 @@ class ComfyDenoiser:
         self.placement = placement_for(model.model_sampling) if config.objective.fits_placement else Placement()
         self.takes_guidance = takes_guidance(model)
         network = model.diffusion_model.eval()
-        self.offloader = Offloader(model, [] if config.from_scratch else blocks_of(network, family), device)
+        replace_quantised_layers(network)
+        blocks = blocks_of(network, family)
+        self.offloader = Offloader(model, [] if config.from_scratch else blocks, device)
         self.set_offload(self.offloader.least_share() if config.offload == "auto" else config.offload)
         # Without this internal attribute, ComfyUI computes in the storage dtype, or for fp8 in one of its own choice.
         model.manual_cast_dtype = dtype
@@ -68,7 +77,11 @@ class ComfyDenoiser:
         self.autocasts = config.from_scratch and dtype != torch.float32
         if self.autocasts:
             keep_rotary_positions_exact(network, device)
-        self.blocks = BlockRunner(network, family, self.roles, self.offloader, config.gradient_checkpointing)
+        if comfy.model_management.WINDOWS:
+            avoid_cudnn_attention()
+        wait = calls_before_compiling(config.compile, device)
+        compiler = None if wait is None else Compiler(blocks, wait)
+        self.blocks = BlockRunner(network, family, self.roles, self.offloader, compiler, config.gradient_checkpointing)
 
     @property
     def offload(self) -> float:

@@ -63,7 +63,7 @@ class LoraRoles:
             inject_adapter_in_model(config, diffusion_model, adapter_name=role)
         self.layers = {name: layer for name, layer in diffusion_model.named_modules() if isinstance(layer, LoraLayer)}
         self.rank = rank
-        self.active: Role | None = None
+        self.active: Role = "teacher"
         self._switched_on: list[Role] = []
         for layer in self.layers.values():
             # A private name of peft. Its public switches also freeze the other adapters, which silently drops their
@@ -99,7 +99,7 @@ class LoraRoles:
 class WholeModel:
     """Training from scratch: the base is the student, and there is no teacher."""
 
-    active: Role | None = "student"
+    active: Role = "student"
 
     def __init__(self, diffusion_model: nn.Module, family: Family) -> None:
         self.diffusion_model = diffusion_model.requires_grad_(True)
