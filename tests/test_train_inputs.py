@@ -87,7 +87,7 @@ def test_batch_size_is_images_per_update_unless_the_box_or_a_saved_run_accumulat
     assert (images(), images(config="accumulation: 2")) == (3, 6)
     run = RunFolder("run")
     run.path.mkdir(parents=True)
-    header = '{"format_version": 1, "identity": {"accumulation": 4}}'
+    header = '{"format_version": 1, "identity": {"batch_size": 3, "accumulation": 4}}'
     save_file({"step": torch.tensor(1)}, run.state, {"fewstep_run": header})
     assert images() == 12
 

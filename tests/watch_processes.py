@@ -26,7 +26,7 @@ def watched_update(self):
         weight.detach().numpy().tobytes() for group in self.networks.values() for weight in group.values()
     )
     seen["weights"].append(hashlib.sha256(weights).hexdigest())
-    seen["items"] = [int(row.inputs["y"].argmax()) for row in self.objective.pool.batches(0).conditions]
+    seen["items"] = [int(row.inputs["y"].argmax()) for row in self.objective.draw_jumps.pool.batches(0).conditions]
     (self.config.folder / f"seen_by_{process}.json").write_text(json.dumps(seen))
     return losses
 

@@ -53,7 +53,8 @@ def seconds_per_update(training: Training) -> float:
         trainer.least_progress = kinds.index(kind) / PHASES
         trainer.update()
         times: list[float] = []
-        while not _is_sure(times, trainer.any_process):
+        # All processes stop together, as each update waits for them all.
+        while not trainer.any_process(_is_enough(times, config.steps)):
             times.append(_seconds(training, trainer.update))
         seconds[kind] = fmean(times)
     update = fmean(seconds[kind] for kind in kinds)
@@ -63,10 +64,9 @@ def seconds_per_update(training: Training) -> float:
     return update + _seconds(training, lambda: pool.solve(0)) / settings.rollout_reuse
 
 
-def _is_sure(times: list[float], any_process: Callable[[bool], bool]) -> bool:
-    """All processes stop together, as each update waits for them all."""
-    is_close = len(times) >= LEAST_UPDATES and stdev(times) / math.sqrt(len(times)) < RELATIVE_ERROR * fmean(times)
-    return any_process(is_close or len(times) >= MOST_UPDATES or sum(times) > MOST_SECONDS)
+def _is_enough(times: list[float], steps: int) -> bool:
+    is_sure = len(times) >= LEAST_UPDATES and stdev(times) / math.sqrt(len(times)) < RELATIVE_ERROR * fmean(times)
+    return is_sure or len(times) >= min(MOST_UPDATES, steps / PHASES) or sum(times) > MOST_SECONDS
 
 
 def cost_of_saves(training: Training, first_step: int, steps: int) -> Cost:
