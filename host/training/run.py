@@ -55,7 +55,7 @@ def train(config: Config, listener: Listener | None = None, confine_to: Path | N
             stack.enter_context(claim_folder(config.folder))
         plan = _timed_plan(config, accelerator, confine_to)
         config, processes = plan.config, accelerator.num_processes
-        stack.enter_context(explaining_failures(config, plan.typed))
+        stack.enter_context(explaining_failures(config, plan))
         base = load_base(plan, accelerator.device)
         saves = Saves(config, plan.saved, plan.typed)
         saves.require_same(identity_of(base) | {"processes": processes})

@@ -45,7 +45,7 @@ def _trial(plan: Plan, accelerator: Accelerator, confine_to: Path | None, announ
     config, processes = plan.config, accelerator.num_processes
     with ExitStack() as stack:
         scratch = Path(stack.enter_context(tempfile.TemporaryDirectory()))
-        stack.enter_context(explaining_failures(config, plan.typed))
+        stack.enter_context(explaining_failures(config, plan))
         base = load_base(plan, accelerator.device)
         dataset = stack.enter_context(closing(open_dataset(config, base, scratch / CACHE_NAME, confine_to)))
         Saves(config, plan.saved, plan.typed).require_same(identity_of(base) | data_identity(dataset))
