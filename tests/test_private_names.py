@@ -38,6 +38,12 @@ def test_torchs_list_operations_and_bf16_probe():
     assert isinstance(torch_internals.has_native_bf16(torch.device("cpu")), bool)
 
 
+def test_torchs_limit_on_compiled_forms():
+    with torch._dynamo.config.patch(recompile_limit=8):
+        torch_internals.allow_compiled_forms(9)
+        assert torch._dynamo.config.recompile_limit == 9
+
+
 def test_peft_switches_roles_without_freezing_or_casting(recwarn):
     network = torch.nn.Sequential(torch.nn.Linear(3, 2))
     x, base = torch.ones(1, 3), network(torch.ones(1, 3))
@@ -59,6 +65,7 @@ def test_comfyui_has_the_attributes_that_the_denoiser_sets():
     for control in (tiny.control_net(), tiny.t2i_adapter()):
         assert {"cond_hint_original", "cond_hint", "timestep_range"} <= vars(control).keys()
     assert hasattr(tiny.t2i_adapter(), "control_input")
+    assert "sdpa_kernel(SDPA_BACKEND_PRIORITY" in (COMFYUI / "comfy/ops.py").read_text(encoding="utf-8")
     # The flag came with the kernels that have no backward pass.
     if "comfy-kitchen" in (COMFYUI / "requirements.txt").read_text():
         assert "\nin_training = " in (COMFYUI / "comfy/model_management.py").read_text(encoding="utf-8")

@@ -14,12 +14,16 @@ import tiny
 import torch
 from fewstep.errors import FewStepError
 from fewstep.host.bootstrap import choose_device
+from fewstep.host.models import gguf
 from fewstep.host.models.demo import StandInClip
+from fewstep.host.models.families import family_named
 from fewstep.host.models.loading import ModelFiles
 from fewstep.host.sampling.adapters import apply_adapter, loaded_adapter
 from fewstep.host.training import compiling
 from fewstep.host.training.base import compute_dtype
+from fewstep.host.training.blocks import blocks_of
 from fewstep.host.training.denoiser import ComfyDenoiser
+from fewstep.host.training.offload import Offloader
 from fewstep.training.config_file import build_config
 from safetensors.torch import save_file
 from support import close, jumble, stock_noise, stock_sample, through_nodes
@@ -134,6 +138,7 @@ def test_a_quantised_file_trains_with_its_teachers_lora_and_samples(kind, on_fil
 
 def test_gguf_without_its_pack_names_the_pack(tmp_path, monkeypatch):
     monkeypatch.setitem(folder_paths.folder_names_and_paths, "custom_nodes", ([str(tmp_path)], set()))
+    monkeypatch.setattr(gguf, "BESIDE_THIS_PACK", tmp_path)
     monkeypatch.delitem(stock.NODE_CLASS_MAPPINGS, "UnetLoaderGGUF", raising=False)
     (tmp_path / "a.gguf").write_bytes(b"GGUF")
     with pytest.raises(FewStepError, match="needs city96's ComfyUI-GGUF"):
@@ -179,6 +184,15 @@ def test_a_card_without_bf16_gets_fp16_unless_the_model_overflows(monkeypatch):
     for has_bf16, expected in ((True, [torch.bfloat16] * 2), (False, [torch.float16, torch.float32])):
         monkeypatch.setattr(comfy.model_management, "should_use_bf16", lambda _, has_bf16=has_bf16: has_bf16)
         assert [compute_dtype(config, family, CARD) for family in (sdxl, qwen)] == expected
+
+
+def test_auto_starts_with_the_least_offload_that_fits(monkeypatch):
+    model = tiny.build("wan").model
+    offloader = Offloader(model, blocks_of(model, family_named("WAN21_T2V")), CARD)
+    needed = sum(weight.nbytes for weight in model.parameters()) + comfy.model_management.minimum_inference_memory()
+    monkeypatch.setattr(comfy.model_management, "get_free_memory", lambda _: needed)
+    # Of two blocks, one runs while the other arrives, so sending one away would save nothing.
+    assert [offloader.least_share(beside) for beside in (0, 1)] == [0, 1]
 
 
 def test_fp8_is_the_default_only_where_the_weights_would_not_fit(tmp_path, monkeypatch):

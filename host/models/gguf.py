@@ -11,6 +11,8 @@ import nodes as stock
 from ...errors import FewStepError
 
 PACK = "ComfyUI-GGUF"
+# The server's --base-directory may have moved custom_nodes.
+BESIDE_THIS_PACK = Path(__file__).parents[3]
 MAGIC = b"GGUF"
 
 
@@ -26,7 +28,7 @@ def require_gguf_header(key: str, path: Path) -> None:
 
 def _node(kind: str) -> Any:
     """Outside the server, no custom node is loaded until it is needed, and then only this pack."""
-    for root in folder_paths.get_folder_paths("custom_nodes"):
+    for root in [*folder_paths.get_folder_paths("custom_nodes"), BESIDE_THIS_PACK]:
         for folder in Path(root).glob("*"):
             if kind not in stock.NODE_CLASS_MAPPINGS and folder.name.lower().removesuffix("-main") == PACK.lower():
                 asyncio.run(stock.load_custom_node(str(folder)))

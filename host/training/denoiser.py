@@ -53,7 +53,9 @@ class ComfyDenoiser:
         replace_quantised_layers(network)
         blocks = blocks_of(network, family)
         self.offloader = Offloader(model, [] if config.from_scratch else blocks, device)
-        self.set_offload(self.offloader.least_share() if config.offload == "auto" else config.offload)
+        trained: list[Role] = ["student", "critic"] if config.objective.trains_critic else ["student"]
+        beside = len(trained) * _adapter_bytes(network, config.rank) + _control_bytes(control)
+        self.set_offload(self.offloader.least_share(beside) if config.offload == "auto" else config.offload)
         # Without this internal attribute, ComfyUI computes in the storage dtype, or for fp8 in one of its own choice.
         model.manual_cast_dtype = dtype
         if control is not None:
@@ -63,7 +65,6 @@ class ComfyDenoiser:
             control.timestep_range = None
             if hasattr(control, "control_model"):
                 control.control_model.to(device)
-        trained: list[Role] = ["student", "critic"] if config.objective.trains_critic else ["student"]
         width = embedding_width(network, family)
         self.embeddings = {role: StepEmbedding(width).to(device) for role in trained if config.method == "shortcut"}
         self.roles: LoraRoles | WholeModel = (
@@ -189,6 +190,16 @@ class ComfyDenoiser:
 
     def _on_device(self, values: Tensor) -> Tensor:
         return values.to(self.device, non_blocking=True)
+
+
+def _adapter_bytes(network: nn.Module, rank: int) -> int:
+    """At most, with its gradients and its optimiser's momentum, all in fp32."""
+    shapes = [weight.shape for weight in network.parameters() if len(weight.shape) > 1]
+    return 3 * 4 * rank * sum(shape[0] + shape[1:].numel() for shape in shapes)
+
+
+def _control_bytes(control: Any) -> int:
+    return sum(patcher.model_size() for patcher in control.get_models()) if control else 0
 
 
 def _by_signature(

@@ -58,13 +58,12 @@ class Offloader:
             # Memory that is freed while pinned breaks a later transfer from the same address.
             weakref.finalize(self, _unpin, pinned).atexit = False
 
-    def least_share(self) -> float:
-        """The least with which the weights fit in what is free. Ask before any of them has moved."""
+    def least_share(self, beside: int) -> float:
+        """The least with which the weights, and `beside` more bytes, fit in what is free. Ask before any has moved."""
         if self.device.type not in ("cuda", "xpu") or not self.block_bytes:
             return 0.0
-        # ComfyUI's own margin, which here holds the adapters and their optimisers.
         free = comfy.model_management.get_free_memory(self.device) - comfy.model_management.minimum_inference_memory()
-        excess = sum(weight.nbytes for weight in self.model.parameters()) - free
+        excess = sum(weight.nbytes for weight in self.model.parameters()) + beside - free
         if excess <= 0:
             return 0.0
         return min(1.0, (excess + BLOCKS_IN_FLIGHT * max(self.sizes.values())) / self.block_bytes)
@@ -83,8 +82,8 @@ class Offloader:
         waiting = {slot for block in self.away for slot in self.slots[block]}
         for layer in self.model.modules():
             for name, weight in list(layer.named_parameters(recurse=False)):
-                if (layer, name) not in waiting and (moved := weight.to(self.device)) is not weight:
-                    setattr(layer, name, _frozen(moved))
+                if (layer, name) not in waiting and weight.device.type != self.device.type:
+                    setattr(layer, name, _frozen(weight.to(self.device)))
             for name, buffer in list(layer.named_buffers(recurse=False)):
                 setattr(layer, name, buffer.to(self.device))
 
