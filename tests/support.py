@@ -2,10 +2,20 @@
 
 import comfy.sample
 import comfy.samplers
+import comfy.supported_models
+import pytest
 import tiny
 import torch
 from fewstep.host.sampling import samplers
 from fewstep.samplers.noise import Stream
+
+each_family = pytest.mark.parametrize(
+    "name",
+    [
+        pytest.param(name, marks=pytest.mark.skipif(not hasattr(comfy.supported_models, config), reason=f"no {config}"))
+        for name, (config, _) in tiny.FAMILY_MODELS.items()
+    ],
+)
 
 
 def close(ours, theirs, tolerance):
@@ -46,3 +56,15 @@ def through_nodes(model, shape, steps=4, guidance=None):
     """What the sampler nodes run."""
     plan = samplers.plan_for_adapter(model, steps, guidance=guidance)
     return samplers.run_sampler(model, plan, prompt(), {"samples": torch.zeros(shape)}, 0)["samples"]
+
+
+def gradients(training):
+    """Of a loss that passes through the student, and then through the teacher's features."""
+    jumble(training)
+    batch, net = training.collate([1]), training.net
+    x, probe = (stock_noise(batch.shape, seed).to(net.device) for seed in (1, 2))
+    level, weights = net.schedule.level(torch.tensor([0.5])), list(net.trainable("student").values())
+    velocity = net.velocity("student", x, level, batch.conditions, torch.tensor([2.0]), torch.tensor([0.25]))
+    features = net.features(x - 0.3 * velocity, level, batch.conditions)
+    loss = (velocity * probe).mean() + sum(part.tanh().mean() for part in features)
+    return torch.cat([part.flatten() for part in torch.autograd.grad(256 * loss, weights, materialize_grads=True)])

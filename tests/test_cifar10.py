@@ -1,7 +1,10 @@
 """The real teacher. These tests skip where it cannot be downloaded."""
 
+from functools import partial
+
 import diffusers
 import pytest
+import tiny
 import torch
 from fewstep.errors import FewStepError
 from fewstep.host.models import cifar10
@@ -9,7 +12,7 @@ from fewstep.host.models.loading import ModelFiles
 from fewstep.host.sampling.pipeline import Pipeline
 from fewstep.host.training import run
 from fewstep.training.config_file import build_config
-from support import close, stock_noise, stock_sample
+from support import close, gradients, stock_noise, stock_sample
 
 SHAPE = (1, 3, 32, 32)
 
@@ -50,6 +53,15 @@ def test_it_trains_with_no_data_and_its_adapter_samples(files, tmp_path):
         next(Pipeline(files, None, size=(512, 512)).generate(False, 1, [""], 1, 0))
     with pytest.raises(FewStepError, match="data, guidance: the cifar10 model takes no prompt"):
         run.train(build_config(settings | {"data": "prompts.txt"}))
+
+
+@pytest.mark.parametrize("fp8_base", [False, True])
+def test_it_trains_in_bf16(fp8_base, files, make_training, monkeypatch):
+    monkeypatch.setattr(tiny, "Files", lambda _: files)
+    train = partial(make_training, "cifar10", data=None, resolution=256)
+    assert close(
+        gradients(train(precision="bf16", fp8_base=fp8_base)), gradients(train()).cpu(), 0.6 if fp8_base else 0.2
+    )
 
 
 def test_a_failed_download_is_explained(monkeypatch, tmp_path):

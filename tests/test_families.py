@@ -16,15 +16,8 @@ from fewstep.host.models.model_schedule import shifted
 from fewstep.host.sampling import samplers
 from fewstep.host.sampling.adapters import apply_adapter
 from fewstep.training.generate import generate
-from support import close, jumble, stock_noise, stock_sample, through_nodes
+from support import close, each_family, jumble, stock_noise, stock_sample, through_nodes
 
-each_family = pytest.mark.parametrize(
-    "name",
-    [
-        pytest.param(name, marks=pytest.mark.skipif(not hasattr(comfy.supported_models, config), reason=f"no {config}"))
-        for name, (config, _) in tiny.FAMILY_MODELS.items()
-    ],
-)
 each_method = pytest.mark.parametrize("method", ["shortcut", "flash"])
 WHOLE_METHOD = {"adversarial": 0.5, "dmd": 0.5}
 

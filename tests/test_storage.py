@@ -26,8 +26,7 @@ from fewstep.host.training.denoiser import ComfyDenoiser
 from fewstep.host.training.offload import Offloader
 from fewstep.training.config_file import build_config
 from safetensors.torch import save_file
-from support import close, jumble, stock_noise, stock_sample, through_nodes
-from test_families import each_family
+from support import close, each_family, gradients, stock_noise, stock_sample, through_nodes
 from torch.nn.attention import SDPBackend
 
 import nodes as stock
@@ -37,18 +36,6 @@ HAS_GGUF = any((Path(root) / "ComfyUI-GGUF").is_dir() for root in folder_paths.g
 # Each format, and how far its rounding may move a gradient.
 FORMATS = {"scaled_fp8": 0.1, "float8_e4m3fn": 0.1, "mxfp8": 0.1, "int8_tensorwise": 0.05, "nvfp4": 0.35}
 FORMATS |= {"Q8_0": 0.03, "Q4_0": 0.35}
-
-
-def gradients(training):
-    """Of a loss that passes through the student, and then through the teacher's features."""
-    jumble(training)
-    batch, net = training.collate([1]), training.net
-    x, probe = (stock_noise(batch.shape, seed).to(net.device) for seed in (1, 2))
-    level, weights = net.schedule.level(torch.tensor([0.5])), list(net.trainable("student").values())
-    velocity = net.velocity("student", x, level, batch.conditions, torch.tensor([2.0]), torch.tensor([0.25]))
-    features = net.features(x - 0.3 * velocity, level, batch.conditions)
-    loss = (velocity * probe).mean() + sum(part.tanh().mean() for part in features)
-    return torch.cat([part.flatten() for part in torch.autograd.grad(256 * loss, weights, materialize_grads=True)])
 
 
 @each_family

@@ -16,7 +16,7 @@ from fewstep.host.training import base as base_module
 from fewstep.host.training import plan
 from fewstep.samplers.schedule import pure_noise
 from fewstep.training.generate import generate
-from support import close, jumble, prompt, stock_noise, stock_sample
+from support import close, gradients, jumble, prompt, stock_noise, stock_sample
 
 import nodes as stock
 
@@ -189,3 +189,13 @@ def test_a_nine_channel_model_leaves_the_unmasked_area_unchanged(method, make_tr
     result = samplers.run_sampler(patched, samplers.plan_for_adapter(patched, 4), positive, latent, 0)["samples"]
     assert torch.allclose(result[..., 6:, :], latent["samples"][..., 6:, :], atol=1e-4)
     assert not close(result, latent["samples"], 0.1)
+
+
+@pytest.mark.parametrize("case", [*TASKS, "edit"])
+def test_each_tasks_conditioning_works_in_bf16_and_offloaded(case, make_training, tmp_path, monkeypatch):
+    name, task, control = TASKS.get(case, ("flux", "edit", None))
+    write_pair(tmp_path / "data", [".mask", ".lowres", ".face", ".control"] if case in TASKS else [])
+    settings = {"task": task, "data": str(tmp_path / "data"), "control": "a" if control else None}
+    use_control(monkeypatch, tmp_path, control)
+    plain = gradients(make_training(name, **settings)).cpu()
+    assert close(gradients(make_training(name, **settings, precision="bf16", offload=1)), plain, 0.2)

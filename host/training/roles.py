@@ -15,13 +15,13 @@ from ..models.families import Family
 
 
 class LoraLinear(Linear):
-    """Computes in its input's dtype with no autocast, and adds within the last product. Alpha is the rank."""
+    """Computes in its base's dtype with no autocast, and adds within the last product. Alpha is the rank."""
 
     def forward(self, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
         out = self.base_layer(x, *args, **kwargs)
         for role in self.active_adapters:
             down, up = self.lora_A[role].weight.to(out.dtype), self.lora_B[role].weight.to(out.dtype)
-            hidden = functional.linear(x.reshape(-1, x.shape[-1]), down)
+            hidden = functional.linear(x.reshape(-1, x.shape[-1]).to(out.dtype), down)
             out = torch.addmm(out.reshape(-1, len(up)), hidden, up.T).view(out.shape)
         return out
 
