@@ -58,10 +58,8 @@ def test_it_trains_with_no_data_and_its_adapter_samples(files, tmp_path):
 @pytest.mark.parametrize("fp8_base", [False, True])
 def test_it_trains_in_bf16(fp8_base, files, make_training, monkeypatch):
     monkeypatch.setattr(tiny, "Files", lambda _: files)
-    train = partial(make_training, "cifar10", data=None, resolution=256)
-    assert close(
-        gradients(train(precision="bf16", fp8_base=fp8_base)), gradients(train()).cpu(), 0.6 if fp8_base else 0.2
-    )
+    train = partial(make_training, "cifar10", data=None, resolution=256, fp8_base=fp8_base)
+    assert close(gradients(train(precision="bf16")), gradients(train()).cpu(), 0.2)
 
 
 def test_a_failed_download_is_explained(monkeypatch, tmp_path):

@@ -14,7 +14,7 @@ import tiny
 import torch
 from fewstep.errors import FewStepError
 from fewstep.host.bootstrap import choose_device
-from fewstep.host.models import gguf
+from fewstep.host.models import gguf, storage
 from fewstep.host.models.demo import StandInClip
 from fewstep.host.models.families import family_named
 from fewstep.host.models.loading import ModelFiles
@@ -187,7 +187,8 @@ def test_fp8_is_the_default_only_where_the_weights_would_not_fit(tmp_path, monke
     files = ModelFiles.find(str(quantised_files.write(tmp_path / "a.safetensors", network, "plain")))
     size = 2 * sum(weight.numel() for weight in network.state_dict().values())
     monkeypatch.setattr(comfy.model_management, "get_torch_device", lambda: CARD)
-    for memory, expected in ((size, True), (2 * size, False)):
+    for least, memory, expected in ((1, size, True), (1, 2 * size, False), (size, size, False)):
+        monkeypatch.setattr(storage, "LEAST_PARAMETERS_FOR_FP8", least)
         monkeypatch.setattr(comfy.model_management, "get_total_memory", lambda _, memory=memory: memory)
         assert files.peek_family(for_training=True).defaults["fp8_base"] is expected
 

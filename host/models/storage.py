@@ -8,6 +8,8 @@ from torch import Tensor
 
 # Of a card. The rest holds the adapters, their optimisers and the activations.
 SHARE_FOR_WEIGHTS = 0.75
+# Smaller models suffer most from fp8, and offloading them costs little.
+LEAST_PARAMETERS_FOR_FP8 = 4e9
 
 
 def storage_default(parameters: int) -> dict[str, bool]:
@@ -16,7 +18,7 @@ def storage_default(parameters: int) -> dict[str, bool]:
     if device.type == "cpu":
         return {}
     fits = 2 * parameters <= SHARE_FOR_WEIGHTS * comfy.model_management.get_total_memory(device)
-    return {"fp8_base": not fits and device.type != "mps"}
+    return {"fp8_base": not fits and parameters >= LEAST_PARAMETERS_FOR_FP8 and device.type != "mps"}
 
 
 def true_weight(layer: Any, stored: Any) -> Tensor:
