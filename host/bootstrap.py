@@ -3,6 +3,7 @@
 import os
 import sys
 from pathlib import Path
+from typing import Any
 
 import torch
 
@@ -22,7 +23,11 @@ def find_comfyui(given: Path | None) -> Path:
 
 def choose_device(wanted: str) -> str:
     """In ComfyUI's own order."""
-    present = {"mps": torch.backends.mps.is_available, "xpu": torch.xpu.is_available, "cuda": torch.cuda.is_available}
+    present: dict[str, Any] = {
+        "mps": torch.backends.mps.is_available,
+        "xpu": torch.xpu.is_available,
+        "cuda": torch.cuda.is_available,
+    }
     if wanted == "auto":
         return next((kind for kind, is_available in present.items() if is_available()), "cpu")
     if wanted != "cpu" and not present[wanted]():

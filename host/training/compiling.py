@@ -31,7 +31,7 @@ def calls_before_compiling(setting: Literal["auto"] | bool, device: torch.device
     return CALLS_BEFORE_COMPILING if device.type == "cuda" and importlib.util.find_spec("triton") else None
 
 
-def _kind(block: nn.Module) -> Hashable:
+def _kind(block: nn.Module) -> object:
     return type(block), tuple(weight.shape for weight in block.parameters())
 
 
