@@ -14,6 +14,7 @@ critic: student
 dmd_power: 1
 huber: 0
 perceptual: 0
+colour: 0
 placement: even
 saturation: 0
 optimizer: adamw

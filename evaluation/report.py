@@ -15,6 +15,7 @@ CURVE_POINTS = 150
 TEMPLATE = Path(__file__).with_name("report.html")
 MEANINGS = {
     "distil": "The error against the teacher's jump. It falls fast, and may rise a little when DMD starts.",
+    "colour": "The error in each picture's overall colour and brightness. It should fall.",
     "perceptual": "The same error, as the teacher's hidden layers see it. It should fall.",
     "dmd": "How hard samples are pushed towards the teacher's. It need not fall.",
     "critic": "How well the critic denoises the student's samples. It should level out.",

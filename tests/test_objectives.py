@@ -151,7 +151,7 @@ def samples_of(latents):
 
 def test_dmd_pulls_towards_the_teacher():
     net, samples = Gaussians(), samples_of(torch.full((8, 1, 2, 2), 2.0))
-    realism = objective_for(net, method="flash", dmd=0.5, adversarial=0).realism
+    realism = objective_for(net, method="flash", dmd=0.5, adversarial=0, colour=0).realism
 
     def gradient():
         return torch.autograd.grad(realism.distribution_matching_losses(samples, Stream(0))[0], samples.latents)[0]
@@ -159,6 +159,21 @@ def test_dmd_pulls_towards_the_teacher():
     assert not gradient().any()
     net.offsets["critic"].data -= 1  # The critic now says that the student's samples lie too high.
     assert (gradient() > 0).all()
+
+
+def test_dmd_leaves_overall_colour_to_the_colour_term():
+    net, samples = Gaussians(), samples_of(Stream(0).normal((8, 1, 2, 2), CPU))
+    net.offsets["critic"].data += 1
+
+    def gradient(colour):
+        loss, _ = objective_for(net, method="flash", colour=colour).realism.distribution_matching_losses(
+            samples, Stream(0)
+        )
+        return torch.autograd.grad(loss, samples.latents)[0]
+
+    whole = gradient(0)
+    assert whole.mean((2, 3)).abs().min() > 1e-3
+    assert torch.allclose(gradient(1), whole - whole.mean((2, 3), keepdim=True), atol=1e-6)
 
 
 def test_only_finished_samples_meet_the_critic_which_is_told_their_jump():

@@ -20,7 +20,7 @@ from .trainer import Trainer
 log = logging.getLogger("fewstep")
 FORMAT_VERSION = 2
 # What runs of format 1 did, in keys that they did not have.
-FORMAT_1_SETTINGS = {"perceptual": [0.0] * 4, "placement": "even", "critic_lr_scale": 1.0, "init": None}
+FORMAT_1_SETTINGS = {"perceptual": [0.0] * 4, "colour": 0.0, "placement": "even", "critic_lr_scale": 1.0, "init": None}
 METADATA_KEY, CHECKSUM_KEY = "fewstep_run", "fewstep_checksum"
 STATE_NAME, PREVIOUS_NAME = "state.safetensors", "state_before.safetensors"
 SIZE_KEYS = ("resolution", "sizes")

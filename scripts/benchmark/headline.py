@@ -19,7 +19,7 @@ CHOICES = (
 )
 FIRST_GUESS = Solver("ipndm", "sgm_uniform", 8.0)
 RIVAL_CALLS = (4, 5, 8)
-STEP_COUNTS = (1, 2, 4, 8)
+STEP_COUNTS = (1, 2, 4, 8, 32)
 
 
 def best_solver(judge: Judge, calls: int) -> Solver:

@@ -19,7 +19,7 @@ from .samples import Judge
 Settings = dict[str, Any]
 STEP_COUNTS = (1, 2, 4)
 SECONDS = 60
-WITH_GAN = {"perceptual": 0, "adversarial": [0, 0, 2, 2], "dmd": [0, 0, 2, 2]}
+WITH_GAN = {"perceptual": 0, "colour": 0, "adversarial": [0, 0, 2, 2], "dmd": [0, 0, 2, 2]}
 LCM = {"method": "flash", "optimizer": "adamw", "lr_decay": False, "weight_decay": 0.01, "placement": "even"}
 # The papers' own rates are for tens of thousands of updates, so theirs is the lowest tried.
 RECIPES: dict[str, tuple[Settings, tuple[float, ...]]] = {

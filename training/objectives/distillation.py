@@ -1,4 +1,4 @@
-"""What Shortcut and Flash share: the student learns given jumps of the teacher's, under up to four losses."""
+"""What Shortcut and Flash share: the student learns given jumps of the teacher's, under up to five losses."""
 
 from collections import defaultdict
 from collections.abc import Hashable, Sequence
@@ -14,7 +14,7 @@ from ..contract import ONE_PASS, Condition, Denoiser, Losses, Passes, TrainedNet
 from ..passes import parts_of
 from ..settings import PerPhase, Word, phase_of
 from ..teacher import RolloutSettings
-from .losses import DistanceSettings, WeightedSum, distance, perceptual_loss
+from .losses import DistanceSettings, WeightedSum, channel_means, distance, perceptual_loss
 from .realism import Realism, RealismSettings, Samples
 from .saturation import one_sided_target, visible
 
@@ -88,7 +88,7 @@ class Distillation:
     def _backward_pass(
         self, update: Jumps, rows: slice, step: int, phase: int, stream: Stream, loss_scale: float
     ) -> Losses:
-        """L = distil + perceptual + adversarial + dmd, weighted by phase: Flash Diffusion's sum with one more term.
+        """L = distil + colour + perceptual + adversarial + dmd, weighted: Flash Diffusion's sum with two more terms.
 
         Each loss is a mean over the update's rows that it applies to. This returns the share of `rows` in it.
         """
@@ -107,6 +107,8 @@ class Distillation:
         target = one_sided_target(prediction, jumps.target, jumps.level, jumps.finishes, settings.saturation)
         weights, share = to_device(jump_weights(net, jumps), net.device), len(places) / len(update.level)
         total.add("distil", share * (weights * distance(prediction, target, settings.huber)).mean())
+        if weight := settings.colour:
+            total.add("colour", share * channel_means(prediction - target).square().mean(), weight)
         if weight := settings.perceptual[phase]:
             streams = RowStreams(stream, "perceptual", places)
             total.add("perceptual", share * perceptual_loss(net, prediction, target, jumps.conditions, streams), weight)

@@ -26,6 +26,11 @@ def row_means(values: Tensor) -> Tensor:
     return reduce(values, "rows ... -> rows", "mean")
 
 
+def channel_means(latents: Tensor) -> Tensor:
+    """Each row's overall colour and brightness, shaped to broadcast over it."""
+    return latents.mean(tuple(range(2, latents.ndim)), keepdim=True)
+
+
 def distance(prediction: Tensor, target: Tensor, huber: float) -> Tensor:
     """Each row's mean squared error, or with `huber` its pseudo-Huber loss, which turns linear beyond that size."""
     squares = (prediction - target).square()

@@ -13,9 +13,9 @@ from torch.nn.functional import mse_loss
 from ...samplers.noise import RowStreams, Stream
 from ...samplers.schedule import add_noise, path_velocity, per_row, velocity_to_data
 from ..contract import Batch, Condition, Denoiser, RealLatents, TrainedNetwork, pick, take
-from ..settings import ObjectiveSettings, PerPhase, Word
+from ..settings import ObjectiveSettings, PerPhase, Weight, Word
 from ..teacher import guided_velocity
-from .losses import row_means
+from .losses import channel_means, row_means
 
 DISCRIMINATOR_WIDTH = 128
 # The teacher's score is poorly trained at the very ends of its schedule.
@@ -26,6 +26,7 @@ class RealismSettings(ObjectiveSettings):
     adversarial: PerPhase = (0.0, 0.0, 0.0, 0.0)
     dmd: PerPhase = (0.0, 6.0, 6.0, 6.0)
     dmd_power: float = Field(1.5, ge=0.1, le=10)
+    colour: Weight = 1.0
     critic: Annotated[Literal["lora", "student"], Word] = "lora"
     critic_lr_scale: float = Field(2.0, gt=0, le=100)
     discriminator_positions: tuple[Annotated[float, Field(gt=0, le=1)], ...] = Field((0.01, 0.1, 0.25), min_length=1)
@@ -131,6 +132,9 @@ class Realism:
                 velocity = net.velocity("student", x, level, conditions, samples.guidance)
         fake = velocity_to_data(x, velocity.detach(), level)
         gradient = (fake - real) / per_row(row_means((sample - real).abs()).clamp(min=1e-6), sample)
+        if self.settings.colour:
+            # The teacher's score and its own samples disagree on overall colour, and users know the samples.
+            gradient = gradient - channel_means(gradient)
         return mse_loss(samples.latents, sample - gradient) / 2, critic_loss
 
     def _features(self, latents: Tensor, conditions: Sequence[Condition], streams: RowStreams) -> Tensor:
