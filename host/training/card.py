@@ -1,6 +1,7 @@
 """The memory of the device that a run trains on, in the same terms for CUDA, XPU, MPS and the CPU."""
 
 import gc
+import sys
 
 import psutil
 import torch
@@ -43,9 +44,17 @@ def reset_peak(device: torch.device) -> None:
 
 
 def peak_bytes(device: torch.device) -> int:
-    """Since `reset_peak`. MPS and the CPU keep no peak, but their allocators hold on to what they were given."""
+    """Since `reset_peak`. A CPU's is the whole process's. MPS keeps none, but holds on to what it was given."""
     if device.type == "cpu":
-        return psutil.Process().memory_info().rss
+        return _process_peak()
     if device.type == "mps":
         return torch.mps.driver_allocated_memory()
     return torch.get_device_module(device).max_memory_allocated()
+
+
+def _process_peak() -> int:
+    if sys.platform == "win32":
+        return psutil.Process().memory_info().peak_wset
+    import resource
+
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)

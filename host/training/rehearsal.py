@@ -30,6 +30,7 @@ class Rehearsal:
         self.training, self.item = training, item
         self.config, self.device = training.plan.config, training.base.device
         self._update_peak = cache(lambda fit: self._peak(fit, self.update))
+        self._teacher_peak = cache(lambda fit: self._peak(fit, self.teach))
 
     def update(self, fit: Fit) -> None:
         trainer, batch = self.training.trainer, self.training.collate([self.item] * fit.images)
@@ -52,7 +53,7 @@ class Rehearsal:
 
     def peak_bytes(self, fit: Fit) -> float:
         peak = self._update_peak(replace(fit, teacher_images=fit.images))
-        return max(peak, self._peak(fit, self.teach)) if fit.teacher_images > fit.images else peak
+        return max(peak, self._teacher_peak(fit)) if fit.teacher_images > fit.images else peak
 
     def can_decode(self, fit: Fit) -> bool:
         """Its peak does not count: ComfyUI decodes in tiles when the whole picture does not fit."""
