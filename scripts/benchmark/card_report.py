@@ -9,8 +9,8 @@ from typing import NamedTuple
 from .common import table
 
 FAILED = "**failed**"
-# A model's other kernels and its transfers take about as long again as its matrix products.
-SLOWDOWN = 2
+# A model's other kernels and its transfers add about half to the time of its matrix products.
+SLOWDOWN = 1.5
 
 
 class Part(NamedTuple):

@@ -93,7 +93,7 @@ class CountedRehearsal(Rehearsal):
         fit = choose(card.gigabytes * GIB, self.peak_bytes, pace.limits, self.training.net.block_bytes, clock=clock)
         peak, self.counter.capacity = self.peak_bytes(fit), math.inf
         self._apply(fit)
-        return peak
+        return peak if peak <= card.gigabytes * GIB else math.inf
 
 
 def _hours(training: Training, parts: Parts[Count], card: Card) -> float:
@@ -149,9 +149,10 @@ def counts(options: Options) -> str:
         cards = {card: MODELS[name].stored_in_fp8(card.gigabytes * GIB) for card in CARDS[-1 if options.quick else 0 :]}
         for fp8, alike in groupby(cards, cards.__getitem__):
             _count_model(name, fp8, alike, targets, runs)
+    peaks_first = sorted(targets, key=lambda row: "peak" not in row[0])
     return "\n\n".join(
         [
-            table(["At the defaults", "Version 0.1, counted", "Target", "Now, counted"], sorted(targets)),
+            table(["At the defaults", "Version 0.1, counted", "Target", "Now, counted"], peaks_first),
             table(["Model", "Card", "The trainer's choice", "Peak, counted", "Hours, from counts"], runs),
         ]
     )

@@ -9,7 +9,7 @@ import comfy.model_patcher
 import comfy.supported_models
 import torch
 from fewstep.host.models.families import Family, family_of_file
-from fewstep.host.models.storage import SHARE_FOR_WEIGHTS
+from fewstep.host.models.storage import LEAST_PARAMETERS_FOR_FP8, SHARE_FOR_WEIGHTS
 from torch import Tensor
 
 UNET = {"image_size": 32, "in_channels": 4, "out_channels": 4, "use_spatial_transformer": True, "legacy": False}
@@ -42,7 +42,7 @@ class Shape(NamedTuple):
 
     def stored_in_fp8(self, capacity: int) -> bool:
         """The trainer's default on a card of `capacity` bytes."""
-        return 2 * self.parameters > SHARE_FOR_WEIGHTS * capacity
+        return self.parameters >= LEAST_PARAMETERS_FOR_FP8 and 2 * self.parameters > SHARE_FOR_WEIGHTS * capacity
 
 
 MODELS = {

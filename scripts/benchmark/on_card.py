@@ -175,9 +175,9 @@ def parts_of_report(options: Options) -> dict[str, Part]:
         "cifar10": Part(
             "The CIFAR-10 teacher, distilled: KID", ("", "1 step", "4 steps"), partial(cifar10, options), 80, 300
         ),
-        "sdxl": sized("SDXL", 40, 1_500),
-        "flux": sized("Flux", 30, 6_000),
-        "qwen": sized("Qwen-Image", 40, 8_000),
+        "sdxl": sized("SDXL", 40, 1_200),
+        "flux": sized("Flux", 30, 4_000),
+        "qwen": sized("Qwen-Image", 40, 6_500),
         "sd15": sized("SD1.5", 15, 200),
         "sampling": Part("Sampling beside KSampler", SAMPLING_HEADER, sampling, 30, 400),
         "compiled": Part(f"Compiled tiny models: {errors}", ("Family", "Error", "Seconds"), compiled, 120, 0),
