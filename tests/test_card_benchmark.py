@@ -22,10 +22,11 @@ def test_a_run_is_counted_with_its_offloaded_blocks_off_the_card(tmp_path):
         assert rehearsal.fit_to(Card("large", 1, 1, 1, 1)) > counter.live
         assert (training.pace.fit.images, training.net.offload) == (4, 0)
         parts = Parts.of(training, rehearsal.count)
+        flops = parts.per_update(training, attrgetter("flops"))
         assert math.isinf(rehearsal.fit_to(Card("too small", 1e-6, 1, 1, 1)))
         waiting = [weight for weight in training.base.model.parameters() if not weight.is_meta]
         assert sum(weight.nbytes for weight in waiting) == training.net.block_bytes
-    rest = parts.per_update(training, attrgetter("flops")) - 12 / 4 * parts.teacher_step.flops - parts.optimiser.flops
+    rest = flops - 12 / 4 * parts.teacher_step.flops - parts.optimiser.flops
     assert parts.pass_without_dmd.flops < rest < parts.pass_with_dmd.flops
 
 

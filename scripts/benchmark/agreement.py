@@ -65,7 +65,7 @@ def _probe(training: Training) -> Outcome:
         for name, weight in net.trainable("student").items():
             weight.copy_(0.02 * Stream(name).normal_like(weight))
     x, direction = (Stream(purpose).normal(batch.shape, net.device) for purpose in ("latent", "direction"))
-    output = net.velocity("student", x, level, batch.conditions, torch.full((2,), GUIDANCE), level / 2)
+    output = training.split_net.velocity("student", x, level, batch.conditions, torch.full((2,), GUIDANCE), level / 2)
     output.backward(direction)
     return Outcome(output.detach().cpu(), training.trainer.gradients["student"].to("cpu", copy=True), net.dtype)
 

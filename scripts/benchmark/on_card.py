@@ -7,6 +7,7 @@ from contextlib import closing, contextmanager
 from functools import partial
 from itertools import groupby
 from pathlib import Path
+from typing import Any
 
 import comfy.model_management
 import psutil
@@ -93,7 +94,7 @@ def cifar10(options: Options) -> Rows:
 
 
 @contextmanager
-def _full_size_training(name: str, fp8: bool, **settings: object) -> Iterator[Training]:
+def _full_size_training(name: str, fp8: bool, **settings: Any) -> Iterator[Training]:
     needed, free = MODELS[name].parameters * (1 if fp8 else 2) + SPARE_SYSTEM_MEMORY, psutil.virtual_memory().available
     if free < needed:
         raise MemoryError(f"It needs {needed / GIB:.0f} GiB of system memory, and {free / GIB:.0f} are free.")
@@ -126,7 +127,7 @@ def _within(rehearsal: Rehearsal, capacity: int) -> str:
     return " | ".join(cells)
 
 
-def _on_each(name: str, fp8: bool, capacities: Iterable[int], **settings: object) -> Rows:
+def _on_each(name: str, fp8: bool, capacities: Iterable[int], **settings: Any) -> Rows:
     """From large to small, since what does not fit one is not tried again on the next."""
     with _full_size_training(name, fp8, **settings) as training:
         rehearsal = Rehearsal(training, ITEM)
@@ -135,7 +136,7 @@ def _on_each(name: str, fp8: bool, capacities: Iterable[int], **settings: object
             yield [f"{capacity / GIB:.0f} GB" + ", capped" * is_capped, attempt(partial(_within, rehearsal, capacity))]
 
 
-def full_size(name: str, **settings: object) -> Rows:
+def full_size(name: str, **settings: Any) -> Rows:
     """On the whole card, and capped to the card that the model is meant to fit."""
     whole, _ = card.capacity_and_taken(CUDA)
     caps = [PEAK_TARGETS[name][0] * GIB] if name in PEAK_TARGETS and not settings else []
@@ -166,7 +167,7 @@ def parts_of_report(options: Options) -> dict[str, Part]:
     speed = ["Card", "The trainer's choice", "Peak GiB, allocated / reserved"]
     speed += ["Seconds an image: teacher step / pass / pass with DMD", "Seconds an update", "Hours a run"]
 
-    def sized(name: str, seconds: float, teraflop: float, **settings: object) -> Part:
+    def sized(name: str, seconds: float, teraflop: float, **settings: Any) -> Part:
         title = f"{name} at full size, with random weights" + (", compiled" if settings else "")
         return Part(title, speed, partial(full_size, name, **settings), seconds, teraflop)
 
