@@ -1,6 +1,7 @@
 """The adapter file: a LoRA under ComfyUI's module names, a step embedding, and what the nodes need to know."""
 
 import json
+from dataclasses import astuple
 from pathlib import Path
 from typing import Annotated, Literal
 
@@ -53,7 +54,8 @@ class AdapterInfo(BaseModel, frozen=True, allow_inf_nan=False):
     def _require_sense(self) -> "AdapterInfo":
         if not 0 <= self.guidance[0] <= self.default_guidance <= self.guidance[1]:
             raise ValueError("default_guidance is outside guidance")
-        if not 0 < self.placement.top <= 1 or (self.placement.reach is not None and not self.placement.reach > 0):
+        top, reach, ceiling = astuple(self.placement)
+        if not (0 < top <= 1 and 0 < ceiling <= 1 and (reach is None or reach > 0)):
             raise ValueError("placement is out of range")
         return self
 

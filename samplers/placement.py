@@ -13,6 +13,8 @@ HIGHEST_STOP = 10.0
 EPSILON_REACH = 4.0
 # A jump that stops early leaves noise that hides some error, so its reach grows by this multiple of the sigma there.
 REACH_PER_SIGMA_LEFT = 1.5
+# A Flash student knows only its level, and would take a later step near its reach for the first, and add contrast.
+FLASH_CEILING_OVER_REACH = 0.5
 
 
 @dataclass(frozen=True)
@@ -23,17 +25,26 @@ class Placement:
     """The position under which the steps after the first are spread."""
     reach: float | None = None
     """The highest sigma at which the student is called for a jump to the end."""
+    ceiling: float = 1.0
+    """The highest position of the second step."""
 
     @classmethod
-    def for_model(cls, schedule: Schedule, predicts_noise: bool) -> "Placement":
+    def for_model(cls, schedule: Schedule, predicts_noise: bool, hears_the_jump: bool = True) -> "Placement":
         if schedule.is_flow:
             return cls()
-        top = min(1.0, float(schedule.position(schedule.to_level(torch.tensor(HIGHEST_STOP)))))
-        return cls(top, EPSILON_REACH if predicts_noise else None)
+
+        def position_of(sigma: float) -> float:
+            return min(1.0, float(schedule.position(schedule.to_level(torch.tensor(sigma)))))
+
+        if not predicts_noise:
+            return cls(position_of(HIGHEST_STOP))
+        ceiling = 1.0 if hears_the_jump else position_of(FLASH_CEILING_OVER_REACH * EPSILON_REACH)
+        return cls(position_of(HIGHEST_STOP), EPSILON_REACH, ceiling)
 
     def position(self, remaining: Tensor, steps: Tensor, denoise: Tensor) -> Tensor:
-        """Where a sampling of `steps` steps stands with `remaining` to go. At the finest count they are even again."""
+        """Where a sampling of `steps` steps stands with `remaining` to go. `top` rises to 1 at the finest count."""
         top = self.top + (1 - self.top) * ((steps - 1) / (FINEST_STEPS - 1)).clamp(max=1)
+        top = torch.minimum(top, self.ceiling * steps / (steps - 1))
         return torch.where(remaining >= steps, denoise, torch.minimum(top, denoise) * remaining / steps)
 
     def positions(self, steps: int, denoise: float = 1.0) -> Tensor:

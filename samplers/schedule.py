@@ -6,13 +6,15 @@ from typing import Literal
 import torch
 from torch import Tensor
 
+from .noise import to_device
+
 FlashSpacing = Literal["diffusers", "authors_sd3"]
 FINEST_STEPS = 128
 
 
 def per_row(values: Tensor, like: Tensor) -> Tensor:
     """One value per image (or one for all), shaped to broadcast over `like`."""
-    return values.to(like.device, non_blocking=values.is_cpu).reshape(-1, *[1] * (like.ndim - 1))
+    return to_device(values, like.device).reshape(-1, *[1] * (like.ndim - 1))
 
 
 def add_noise(data: Tensor, noise: Tensor, level: Tensor) -> Tensor:

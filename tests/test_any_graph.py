@@ -66,7 +66,7 @@ def tiny_adapter(make_training, folder, name, method):
     training = make_training(name, method=method)
     jumble(training)
     path = training.export(folder)
-    placement = placement_for(training.base.model.model_sampling)
+    placement = placement_for(training.base.model.model_sampling, method)
     write_adapter(path, read_tensors(path), read_adapter_info(path).model_copy(update={"placement": placement}))
     latent = {"samples": torch.zeros(training.collate([1]).shape)}
     return path, {"positive": prompt(), "negative": prompt("fog"), "latent": latent}

@@ -301,7 +301,7 @@ def flash_adapter(model, path, layers="", placed=False):
     info = AdapterInfo(
         method="flash", family=family_of(model).name, fingerprint={}, shift=None, guidance=(2, 5), default_guidance=3.5,
         negative_prompt="my secret", task="text",
-        **{"placement": placement_for(model.model.model_sampling)} if placed else {},
+        **{"placement": placement_for(model.model.model_sampling, "flash")} if placed else {},
     )  # fmt: skip
     write_adapter(path, tensors, info)
     return path

@@ -178,3 +178,12 @@ def test_kid_matches_its_definition_and_its_error_matches_the_spread_of_repeats(
     same, apart = (torch.tensor([kernel_distance(x + shift, y) for x, y in draws]) for shift in (0, 0.5))
     assert same[:, 0].mean().abs() < 3 * same[:, 0].std() / 300**0.5
     assert apart[:, 1].mean() / apart[:, 0].std() == pytest.approx(1, abs=0.15)
+
+
+def test_a_flash_students_later_steps_stay_under_half_its_reach():
+    placement = Placement.for_model(EPSILON, predicts_noise=True, hears_the_jump=False)
+    for steps in (1, 2, 3, 4, 8, 32, 128):
+        sigmas = EPSILON.to_sigma(EPSILON.level(placement.positions(steps)))
+        assert (sigmas.diff() < 0).all()
+        assert sigmas[1] <= placement.reach / 2 + 1e-3
+    assert sigmas[1] == pytest.approx(placement.reach / 2, abs=1e-3)

@@ -18,7 +18,7 @@ FLASH = demo.FOLDER / "demo_flash.safetensors"
 
 
 def info_for(model):
-    placement = placement_for(model.model.model_sampling)
+    placement = placement_for(model.model.model_sampling, "flash")
     values = {"family": family_of(model).name, "placement": placement, "prediction": prediction_of(model)}
     return read_adapter_info(FLASH).model_copy(update=values)
 

@@ -7,6 +7,7 @@ from typing import Any
 import comfy.model_sampling
 
 from ...errors import FewStepError
+from ...adapter_file import Method
 from ...samplers.placement import Placement
 from ...samplers.schedule import Schedule
 from .families import Family
@@ -20,10 +21,10 @@ def schedule_of(sampling: Any) -> Schedule:
     return Schedule.from_sigmas(sampling.sigmas, is_flow=isinstance(sampling, comfy.model_sampling.CONST))
 
 
-def placement_for(sampling: Any) -> Placement:
+def placement_for(sampling: Any, method: Method) -> Placement:
     # ComfyUI's v and EDM classes inherit from its epsilon one.
     predicts_noise = type(sampling).calculate_denoised is comfy.model_sampling.EPS.calculate_denoised
-    return Placement.for_model(schedule_of(sampling), predicts_noise)
+    return Placement.for_model(schedule_of(sampling), predicts_noise, hears_the_jump=method != "flash")
 
 
 def prediction_type(sampling: Any) -> str:

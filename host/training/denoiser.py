@@ -13,6 +13,7 @@ from torch import Tensor, nn
 
 from ...adapter_file import EMBEDDING_PREFIX
 from ...samplers.embedding import StepEmbedding
+from ...samplers.noise import to_device
 from ...samplers.placement import Placement, as_if_at
 from ...samplers.schedule import data_to_velocity, per_row
 from ...training.config import Config
@@ -47,7 +48,8 @@ class ComfyDenoiser:
         comfy.model_management.in_training = True
         self.model, self.family, self.device, self.dtype, self.control = model, family, device, dtype, control
         self.schedule = schedule_of(model.model_sampling)
-        self.placement = placement_for(model.model_sampling) if config.objective.fits_placement else Placement()
+        is_fitted = config.objective.fits_placement
+        self.placement = placement_for(model.model_sampling, config.method) if is_fitted else Placement()
         self.takes_guidance = takes_guidance(model)
         network = model.diffusion_model.eval()
         replace_quantised_layers(network)
@@ -189,7 +191,7 @@ class ComfyDenoiser:
         return {EMBEDDING_PREFIX + name: weight for name, weight in weights}
 
     def _on_device(self, values: Tensor) -> Tensor:
-        return values.to(self.device, non_blocking=True)
+        return to_device(values, self.device)
 
 
 def _adapter_bytes(network: nn.Module, rank: int) -> int:

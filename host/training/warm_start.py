@@ -2,7 +2,7 @@
 
 import logging
 from collections import defaultdict
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -46,7 +46,7 @@ class WarmStart:
         return cls(path.name, info, embedding | _pairs(patcher, tensors, path))
 
     def load_into(self, student: dict[str, torch.nn.Parameter], placement: Placement) -> None:
-        if self.info and self.info.placement != placement:
+        if self.info and replace(self.info.placement, ceiling=placement.ceiling) != placement:
             needed = "even" if self.info.placement == Placement() else "fitted"
             raise FewStepError(
                 f"init: {self.name} learnt its steps at other noise levels than this run would use. "
