@@ -98,8 +98,9 @@ def _full_size_training(name: str, fp8: bool, **settings: Any) -> Iterator[Train
     needed, free = MODELS[name].parameters * (1 if fp8 else 2) + SPARE_SYSTEM_MEMORY, psutil.virtual_memory().available
     if free < needed:
         raise MemoryError(f"It needs {needed / GIB:.0f} GiB of system memory, and {free / GIB:.0f} are free.")
+    settings.setdefault("compile", False)
     with tempfile.TemporaryDirectory() as scratch:
-        training = training_on(CUDA, RandomFiles(name), Path(scratch), fp8_base=fp8, **{"compile": False} | settings)
+        training = training_on(CUDA, RandomFiles(name), Path(scratch), fp8_base=fp8, **settings)
         with closing(training.dataset):
             yield training
 
@@ -113,6 +114,8 @@ def _within(rehearsal: Rehearsal, capacity: int) -> str:
     if math.isinf(peak := rehearsal.peak_bytes(fit)):
         raise MemoryError(f"It does not fit, even with {fit}.")
     training.pace.apply(fit)
+    if training.plan.config.compile:
+        Parts.of(training, seconds_of)  # Compiles each form of call.
     card.reset_peak(CUDA)
     parts = Parts.of(training, seconds_of)
     update = parts.per_update(training, float)
