@@ -122,10 +122,8 @@ def data(options: Options) -> str:
                 time.sleep(0.05)
             if process.returncode:
                 raise RuntimeError(f"The trainer failed on {count} items.")
-            rows.append(
-                [f"{count:,}", f"{peak / 1e6:.0f}", f"{Path(folder, 'run/cache.sqlite').stat().st_size / 1e6:.0f}"]
-            )
-    return table(["Items", "Peak memory of the trainer, MB", "Cache on disk, MB"], rows)
+            rows.append([f"{count:,}", f"{peak / 1e6:.0f}"])
+    return table(["Items", "Peak memory of the trainer, MB"], rows)
 
 
 SECTIONS = {"sampling": sampling, "data": data}
