@@ -6,8 +6,8 @@ from typing import Any
 
 import comfy.model_sampling
 
-from ...errors import FewStepError
 from ...adapter_file import Method
+from ...errors import FewStepError
 from ...samplers.placement import Placement
 from ...samplers.schedule import Schedule
 from .families import Family

@@ -18,7 +18,7 @@ from .samples import Judge
 
 Settings = dict[str, Any]
 STEP_COUNTS = (1, 2, 4)
-SECONDS, FASHION_SECONDS = 180, 60
+SECONDS = 60
 WITH_GAN = {"perceptual": 0, "colour": 0, "adversarial": [0, 0, 2, 2], "dmd": [0, 0, 2, 2]}
 LCM = {"method": "flash", "optimizer": "adamw", "lr_decay": False, "weight_decay": 0.01, "placement": "even"}
 # The papers' own rates are for tens of thousands of updates, so theirs is the lowest tried.
@@ -76,7 +76,7 @@ def fashion(options: Options) -> str:
     for method in ("shortcut", "flash"):
         for name, change in (("default", {}), ("GAN in place of the perceptual loss", WITH_GAN)):
             settings = {"method": method, "model": "demo", "saturation": 0} | change
-            adapter, updates = train_for(5 if options.quick else FASHION_SECONDS, settings, options)
+            adapter, updates = train_for(5 if options.quick else SECONDS, settings, options)
             scores = (judge.kid(judge.student(adapter, steps)) for steps in counts)
             rows.append([f"{method.capitalize()}, {name}", updates, *scores])
     return table(["Sampler", "Updates", "1 step", "2 steps", "4 steps", "16 steps"], rows)
