@@ -11,7 +11,7 @@ from pathlib import Path
 import pack
 import torch
 
-SECTIONS = ("headline", "recipes", "rollouts", "fashion", "guidance", "sampling", "counts", "data")
+SECTIONS = ("headline", "recipes", "rollouts", "fashion", "init", "guidance", "sampling", "counts", "data")
 QUICK_SECTIONS = ("headline", "rollouts", "guidance", "sampling")
 CARD_PARTS = ("families", "cifar10", "sdxl", "flux", "qwen", "sd15", "sampling", "compiled")
 SLOW_CARD_PARTS = ("sdxl-compiled",)
@@ -19,13 +19,14 @@ CARD_SECONDS = 540
 
 
 def on_the_cpu(arguments: argparse.Namespace) -> None:
-    from benchmark import counts, headline, paths, recipes, resources
+    from benchmark import counts, headline, paths, recipes, resources, warm_start
     from benchmark.common import OUTPUT, Options
 
     options = Options(arguments.quick, False, arguments.resume)
     if not arguments.quick:
         torch.set_num_threads(1)
     sections = headline.SECTIONS | paths.SECTIONS | recipes.SECTIONS | resources.SECTIONS | counts.SECTIONS
+    sections |= warm_start.SECTIONS
     for name in arguments.only or (QUICK_SECTIONS if arguments.quick else SECTIONS):
         table = sections[name](options)
         print(f"\n## {name}\n\n{table}\n", flush=True)
