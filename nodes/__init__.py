@@ -10,7 +10,8 @@ from .train_routes import add_routes
 
 
 class FewStepExtension(ComfyExtension):
-    async def on_load(self) -> None:
+    def __init__(self) -> None:
+        # Not in on_load, which ComfyUI v0.3.75 never calls.
         add_routes()
 
     async def get_node_list(self) -> list[type[io.ComfyNode]]:

@@ -15,6 +15,7 @@ from comfy_execution.graph_utils import ExecutionBlocker
 from PIL import Image
 
 from ..errors import FewStepError
+from ..files import SNAPSHOTS_NAME
 from ..host.models.workflow import SOCKETS
 from ..host.sampling.adapters import adapter_names
 from ..host.sampling.export import KeyStyle, export_adapter
@@ -184,6 +185,8 @@ class FewStepTrain(io.ComfyNode):
                     return _check(settings, run, status)
                 return _train(settings, source_files(settings, Path(scratch)), run, status, inputs.export)
         except comfy.model_management.InterruptProcessingException:
+            if run and not inputs.check_only:
+                _offer_snapshot(run, status)
             status.show(f"Cancelled. {'' if inputs.check_only else _last_save(run)}", "stopped")
             raise
         except Exception as error:
@@ -210,6 +213,13 @@ def _require_loaders_fit(method: str, node_id: str, graph: dict[str, Any]) -> No
 def _last_save(run: RunFolder | None) -> str:
     step = run and run.saved_run().get("step")
     return f"Saved at step {step}. Run again to resume." if step else "No step was saved yet."
+
+
+def _offer_snapshot(run: RunFolder, status: Status) -> None:
+    names = [name for name in adapter_names() if name.startswith(f"{SNAPSHOTS_NAME}/{run.name}/")]
+    if names:
+        status.adapter = max(names)
+        status.notes.insert(0, f"The FewStep loaders list the adapter so far as {status.adapter}")
 
 
 def _run_trainer(
