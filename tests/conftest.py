@@ -26,6 +26,14 @@ def server(tmp_path_factory):
         yield running
 
 
+@pytest.fixture(scope="module")
+def page(server):
+    from browser import front_end
+
+    with front_end(server) as opened:
+        yield opened
+
+
 @pytest.fixture(scope="session")
 def sd15_checkpoint(server):
     import tiny

@@ -9,6 +9,7 @@ import comfy.model_sampling
 import folder_paths
 import numpy as np
 import pytest
+import small_files
 import tiny
 import torch
 from comfy_extras.nodes_lumina2 import CLIPTextEncodeLumina2
@@ -81,7 +82,7 @@ def pipeline(model, clip, vae, cfg=2.5, side=32, negative="embedding:ugly, blurr
     prompts["negative"] = Node("CLIPTextEncode", clip=clip, text=negative)
     latent = Node("EmptyLatentImage", width=side, height=side, batch_size=1)
     usual = {"seed": 0, "steps": 2, "sampler_name": "euler", "scheduler": "simple", "denoise": 1.0}
-    sampler = Node("KSampler", model=model, cfg=cfg, latent_image=latent, **usual | prompts | sampling)
+    sampler = Node("KSampler", model=model, cfg=cfg, **usual | prompts | {"latent_image": latent} | sampling)
     return Node("VAEDecode", samples=sampler, vae=vae)
 
 
@@ -182,16 +183,60 @@ def test_a_controlnet_file(sd15, models, tmp_path):
     assert close(teachers_latent(training), execute(sampler)["samples"], 1e-3)
 
 
-def test_a_checkpoint_keeps_its_marks_of_v_prediction(tmp_path):
-    shapes = {"model_channels": 320, "context_dim": 2048, "adm_in_channels": 2816, "channel_mult": [1, 1, 1]}
-    shapes |= {"num_res_blocks": [2] * 3, "transformer_depth": [0, 0, 2, 2, 10, 10], "transformer_depth_middle": -1}
-    shapes |= {"transformer_depth_output": [0] * 9, "num_heads": -1, "num_head_channels": 64}
-    weights = tiny.build("sdxl", torch.float16, **shapes).model.diffusion_model.state_dict()
-    marks = {"v_pred": torch.zeros(0), "ztsnr": torch.zeros(0)}
-    save_file({f"model.diffusion_model.{name}": value for name, value in weights.items()} | marks, tmp_path / "v.sft")
-    sampling = ModelFiles.find(str(tmp_path / "v.sft")).load_model(torch.float16).model.model_sampling
-    assert isinstance(sampling, comfy.model_sampling.V_PREDICTION)
-    assert float(sampling.sigma_max) == pytest.approx(4518.8, abs=0.1)
+def stand_in(kind, output, folder, **inputs):
+    """A loader whose file would be gigabytes."""
+    save_file({"unread": torch.zeros(1)}, folder / "unread.safetensors")
+    node = Node(kind, **inputs)
+    node.outputs = [output]
+    return node
+
+
+def assert_teacher_is_ksamplers(name, loader, clip, models, folder, monkeypatch):
+    """With a LoRA from a file, which must make a difference. Rounding reaches 1e-4 at zero terminal SNR."""
+    monkeypatch.setattr(ModelFiles, "load_vae", lambda _: tiny.Vae(name))
+    vae = stand_in("VAELoader", None, models / "vae", vae_name="unread.safetensors")
+    save_file(tiny.style_lora(execute(loader)), models / "loras/family.safetensors")
+    styled = Node("LoraLoaderModelOnly", model=loader, lora_name="family.safetensors", strength_model=0.2)
+    embeds = execute(loader).model.model_config.unet_config.get("guidance_embed")
+    settings = {"cfg": 1.0 if embeds else 2.5, "side": tiny.side(name), "negative": "blurry"}
+    graph = pipeline(styled, clip, vae, **settings)
+    training = training_of(folder, workflow=saved_png(folder, graph), fp8_base=False, frames=1)
+    assert type(training.base.model.model_config).__name__ == tiny.MODELS[name][0]
+    latent = {"samples": torch.zeros(training.collate([1]).shape)}
+    samplers = (pipeline(model, clip, vae, latent_image=latent, **settings) for model in (loader, styled))
+    plain, expected = (execute(each.inputs["samples"])["samples"] for each in samplers)
+    assert close(teachers_latent(training), expected, 1e-3)
+    assert not close(plain, expected, 1e-2)
+
+
+@pytest.mark.parametrize("name", small_files.SMALL)
+@torch.no_grad()
+def test_each_family_that_the_loaders_take_small_is_ksamplers_from_its_file(name, models, tmp_path, monkeypatch):
+    if name in small_files.NEED_NEW_COMFYUI and not small_files.HEADS_ARE_DETECTED:
+        pytest.skip("This ComfyUI builds Flux at its full width")
+    if name == "sdxl_v":
+        small_files.write(name, models / "checkpoints/family.safetensors")
+        loader = Node("CheckpointLoaderSimple", ckpt_name="family.safetensors")
+    else:
+        small_files.write(name, models / "diffusion_models/family.safetensors")
+        loader = Node("UNETLoader", unet_name="family.safetensors", weight_dtype="default")
+    encoder = small_files.clip(name)
+    monkeypatch.setattr(ModelFiles, "load_clip", lambda *_: encoder)
+    clip = stand_in("CLIPLoader", encoder, models / "text_encoders", clip_name="unread.safetensors", type="sd3")
+    assert_teacher_is_ksamplers(name, loader, clip, models, tmp_path, monkeypatch)
+    assert isinstance(execute(loader).model.model_sampling, comfy.model_sampling.V_PREDICTION) == (name == "sdxl_v")
+
+
+@torch.no_grad()
+def test_two_text_encoder_files(sd15, models, tmp_path, monkeypatch):
+    """Both are CLIP-L, the only small one, so the second shows whether they are read in the node's order."""
+    weights = read_tensors(models / "text_encoders/part.safetensors")
+    weights["text_model.final_layer_norm.weight"] *= -1
+    save_file(weights, models / "text_encoders/other.safetensors")
+    small_files.write("sd3", models / "diffusion_models/sd3.safetensors")
+    loader = Node("UNETLoader", unet_name="sd3.safetensors", weight_dtype="default")
+    clip = Node("DualCLIPLoader", clip_name1="part.safetensors", clip_name2="other.safetensors", type="sd3")
+    assert_teacher_is_ksamplers("sd3", loader, clip, models, tmp_path, monkeypatch)
 
 
 def small_sd3(path, without=(), **more):

@@ -2,7 +2,6 @@
 
 import copy
 import json
-import os
 import shutil
 from itertools import combinations
 
@@ -16,7 +15,6 @@ from fewstep.host.models import cifar10
 from fewstep.host.sampling.adapters import SHIPPED_ADAPTERS
 from harness import ROOT
 from PIL import Image
-from playwright.sync_api import sync_playwright
 from safetensors.torch import save_file
 from support import jumble
 
@@ -52,34 +50,6 @@ OWN_ADAPTERS = {
     "klein_shortcut.safetensors",
     "qwen_edit_shortcut.safetensors",
 }
-
-
-@pytest.fixture(scope="module")
-def page(server):
-    chromium = shutil.which("chromium") or shutil.which("chromium-browser") or shutil.which("google-chrome")
-    if chromium is None:
-        assert not os.environ.get("CI"), "CI must have Chromium"
-        pytest.skip("Chromium is not installed")
-    server.request("/settings", {"Comfy.TutorialCompleted": True, "Comfy.Workflow.ShowMissingModelsWarning": False})
-    Image.new("RGBA", (64, 64), (200, 90, 30, 100)).save(server.folder("input") / "example.png")
-    flags = [
-        "--disable-gpu",
-        "--disable-background-networking",
-        *["--no-sandbox"] * (getattr(os, "geteuid", lambda: 1)() == 0),
-    ]
-    with sync_playwright() as playwright:
-        browser = playwright.chromium.launch(executable_path=chromium, args=flags)
-        opened = browser.new_page(viewport={"width": 1600, "height": 950})
-        opened.route(lambda url: not url.startswith(server.url), lambda route: route.abort())
-        opened.goto(server.url)
-        opened.wait_for_function(
-            "window.app?.vueAppReady && !!window.LiteGraph?.registered_node_types.FewStepTrain", timeout=120_000
-        )
-        opened.wait_for_timeout(2000)
-        # Drawing in software would take a core from the runs.
-        opened.evaluate("app.canvas.stopRendering()")
-        yield opened
-        browser.close()
 
 
 def graph_from_front_end(page, workflow):
@@ -165,6 +135,8 @@ def test_it_opens_as_saved_and_runs_to_an_image(name, page, server, make_trainin
     saved = executable_graph(WORKFLOWS[name])
     # A workflow that was saved before a node gained an optional input gets its default.
     assert graph == {key: node | {"inputs": graph[key]["inputs"] | node["inputs"]} for key, node in saved.items()}
+    if name == "demo_train":
+        return  # test_train_in_browser.py runs it.
     if name.startswith("train"):
         (server.folder("input") / "prompts.txt").write_text("a fox")
         shrink_training(graph, request.getfixturevalue("sd15_checkpoint").name)

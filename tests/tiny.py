@@ -149,14 +149,17 @@ def patcher_for(name, config):
 class Clip:
     """Each prompt gives its own embedding, with a token per word, so lengths differ as they do for real encoders."""
 
+    def __init__(self, width=TEXT, pooled_width=TEXT):
+        self.width, self.pooled_width = width, pooled_width
+
     def tokenize(self, text, return_word_ids=False, images=(), llama_template=None):
         words = ["<", *(f"{image.mean():.3f}" for image in images), *text.split("<Prompt Start>")[-1].split(), ">"]
         return {"l": [[(word, 1.0, place) for place, word in enumerate(words)]]}
 
     def encode_from_tokens(self, tokens, return_pooled=True):
         generator = torch.Generator().manual_seed(zlib.crc32(repr(tokens).encode()))
-        embedding = torch.randn(1, len(tokens["l"][0]), TEXT, generator=generator)
-        return embedding, embedding[:, 0]
+        embedding = torch.randn(1, len(tokens["l"][0]), self.width, generator=generator)
+        return embedding, embedding[:, 0, : self.pooled_width]
 
     def encode_from_tokens_scheduled(self, tokens):
         embedding, pooled = self.encode_from_tokens(tokens)
