@@ -9,13 +9,11 @@ import torch
 from fewstep.host.sampling import samplers
 from fewstep.samplers.noise import Stream
 
-each_family = pytest.mark.parametrize(
-    "name",
-    [
-        pytest.param(name, marks=pytest.mark.skipif(not hasattr(comfy.supported_models, config), reason=f"no {config}"))
-        for name, (config, _) in tiny.FAMILY_MODELS.items()
-    ],
-)
+FAMILIES = [
+    pytest.param(name, marks=pytest.mark.skipif(not hasattr(comfy.supported_models, config), reason=f"no {config}"))
+    for name, (config, _) in tiny.FAMILY_MODELS.items()
+]
+each_family = pytest.mark.parametrize("name", FAMILIES)
 
 
 def close(ours, theirs, tolerance):

@@ -57,7 +57,7 @@ FINE = {"teacher_steps": 16, "rollout_reuse": 64, "adversarial": 0, "dmd": 0}
     [
         {"method": "shortcut", **FINE},
         {"method": "flash", **FINE},
-        {"method": "flash", "targets": "paper", **FINE, "teacher_steps": 32},
+        {"method": "flash", "targets": "paper", **FINE, "teacher_steps": 96},
         {"method": "shortcut", "targets": "paper", "consistency_share": 0.9},
     ],
     ids=["shortcut", "flash", "flash-paper", "shortcut-paper"],
@@ -65,6 +65,8 @@ FINE = {"teacher_steps": 16, "rollout_reuse": 64, "adversarial": 0, "dmd": 0}
 def test_each_objective_learns_the_end_of_the_teachers_path(settings, schedule):
     method = settings["method"]
     net, noise = Learning(schedule, method == "shortcut"), Stream(0).normal((64, 1, 8, 8), CPU)
+    if "consistency_share" in settings:
+        net.placement = Placement()
     end = net.exact_state(noise, torch.zeros(64))
 
     def error(steps):

@@ -13,6 +13,7 @@ from fewstep.host.sampling.elsewhere import plain_lora_steps, settings_table
 from fewstep.host.sampling.model_card import write_model_card
 from fewstep.host.sampling.teacher_match import prediction_of
 from harness import ROOT
+from support import FAMILIES
 
 FLASH = demo.FOLDER / "demo_flash.safetensors"
 
@@ -23,7 +24,7 @@ def info_for(model):
     return read_adapter_info(FLASH).model_copy(update=values)
 
 
-@pytest.mark.parametrize("name", [*tiny.FAMILY_MODELS, "x4"])
+@pytest.mark.parametrize("name", [*FAMILIES, "x4"])
 def test_the_sigmas_are_those_at_which_our_loader_calls_the_model(name):
     model = tiny.build(name)
     info, schedule = info_for(model), schedule_of(model.model.model_sampling)

@@ -447,7 +447,7 @@ def test_wan_models_that_are_not_whole_text_to_video_ones_are_refused(make_train
     ],
 )
 def test_a_saved_run_keeps_the_meaning_that_its_keys_had(name, keys, saved, make_training, tmp_path):
-    header = json.dumps({"format_version": 1, "identity": saved})
+    header = json.dumps({"format_version": 1, "identity": saved | {"steps": 2}})
     save_file({"step": torch.tensor(1)}, tmp_path / "state.safetensors", {"fewstep_run": header})
     training = make_training(name, **keys)
     assert (training.plan.config.flat() | run.identity_of(training.base)).items() >= saved.items()

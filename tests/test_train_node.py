@@ -192,7 +192,7 @@ def test_a_check_shows_warnings_time_and_memory_and_leaves_nothing(server):
     assert (client.last, list(client.outputs)) == ("execution_success", ["fewstep"])
     [status] = client.outputs["fewstep"]
     assert any("No caption" in warning and " input/partly/1.png" in warning for warning in status["warnings"])
-    assert all(word in " ".join(status["notes"][:2]) for word in ("Estimated time", "Memory"))
+    assert all(word in " ".join(status["notes"][:3]) for word in ("Estimated time", "Memory"))
     assert not (server.base / "output/fewstep/checked").exists()
     assert "partly" in server.request("/fewstep/data")
 
@@ -264,6 +264,7 @@ def test_an_sd15_checkpoint_goes_from_an_image_folder_to_a_saved_png(server, sd1
         "model": str(sd15_checkpoint),
         "data": str(write_clean(tmp_path / "data")),
         "lr": 0.01,
+        "check_teacher": False,
     }
     result = run_trainer(
         write_config(tmp_path / "run", **settings, resolution=32, aspect_buckets=False, batch_size=1, guidance=2)

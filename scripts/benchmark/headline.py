@@ -19,7 +19,7 @@ CHOICES = (
 )
 FIRST_GUESS = Solver("ipndm", "sgm_uniform", 8.0)
 RIVAL_CALLS = (4, 5, 8)
-STEP_COUNTS = (1, 2, 4, 8, 32)
+STEP_COUNTS = {"Shortcut": (1, 2, 4, 8, 32), "Flash": (1, 2, 4, 8)}
 
 
 def best_solver(judge: Judge, calls: int) -> Solver:
@@ -46,8 +46,8 @@ def headline(options: Options) -> str:
         solver = best_solver(judge, calls)
         rows.append(row(f"Rival: {solver}", calls, samples := judge.teacher(solver, calls)))
         shown |= {steps_label("Best solver", calls): samples} if calls == 4 else {}
-    for method in ("Shortcut", "Flash"):
-        for steps in STEP_COUNTS:
+    for method, counts in STEP_COUNTS.items():
+        for steps in counts:
             samples = judge.student(demo.FOLDER / f"cifar10_{method.lower()}.safetensors", steps)
             rows.append(row(method, steps, samples))
             shown |= {steps_label(method, steps): samples} if steps <= 4 else {}
