@@ -2,6 +2,7 @@
 
 import errno
 import shutil
+from threading import Thread
 
 import pytest
 import torch
@@ -9,6 +10,7 @@ from fewstep.training.config_file import build_config
 from fewstep.training.monitor import Monitor
 from PIL import Image
 from quick_runs import QUICK
+from tqdm import tqdm
 
 STEPS = 60
 pytestmark = pytest.mark.filterwarnings("ignore::pytest.PytestUnhandledThreadExceptionWarning")
@@ -65,3 +67,7 @@ def test_a_full_disk_under_the_bar_and_tensorboard(tmp_path, warnings):
 
     assert watch(tmp_path, damage=fill) == [20, 40, 60]
     assert {warning.split(" failed")[0] for warning in warnings} == {"The TensorBoard log", "The progress bar"}
+    # The report's model loads in a thread, with a bar of its own.
+    (other := Thread(target=lambda: tqdm(total=1).close(), daemon=True)).start()
+    other.join(30)
+    assert not other.is_alive()

@@ -19,6 +19,13 @@ Listener = Callable[[dict[str, Any]], None]
 EVENT_SECONDS = 0.5
 
 
+class _Bar(tqdm):
+    def refresh(self, *_: Any, **__: Any) -> None:
+        """After a failed write, tqdm's own keeps the lock of all bars, and one in another thread waits for ever."""
+        with self.get_lock():
+            super().refresh(nolock=True)
+
+
 class Monitor:
     def __init__(
         self, config: Config, step: int, preview: Callable[[], Image.Image], listener: Listener | None
@@ -26,7 +33,7 @@ class Monitor:
         self.config, self.step, self.preview, self.listener = config, step, preview, listener
         self.last_event = 0.0
         self.failed: set[str] = set()
-        self.bar = tqdm(
+        self.bar = _Bar(
             desc="Training", total=config.steps, initial=step, unit="step", smoothing=0.02, mininterval=1, delay=0.1
         )
         self.board: SummaryWriter | None = None
