@@ -2,4 +2,4 @@
 method: shortcut
 model: cifar10
 output: runs/cifar10_shortcut
-steps: 1000
+steps: 1200
