@@ -289,7 +289,8 @@ def flash_adapter(model, path, layers="", placed=False):
         if isinstance(layer, torch.nn.Linear | torch.nn.Conv2d) and layers in name:
             out, *rest = layer.weight.shape
             down, up = (
-                Stream(name, *shape).normal(shape, "cpu") for shape in ((2, *rest), (out, 2, *[1] * len(rest[1:])))
+                Stream(name, *shape).normal(shape, torch.device("cpu"))
+                for shape in ((2, *rest), (out, 2, *[1] * len(rest[1:])))
             )
             tensors[f"{name}.lora_A.weight"], tensors[f"{name}.lora_B.weight"] = (
                 down * down[0].numel() ** -0.5,
