@@ -32,7 +32,8 @@ def _teacher_sampling(info: AdapterInfo) -> Any:
     config_class = OWN_CONFIGS.get(name) or getattr(comfy.supported_models, name, None)
     if config_class is None or "edm" in prediction.lower():
         return None
-    config = config_class({"disable_unet_model_creation": True, "in_channels": 4})
+    # Some configs read these sizes, on which no schedule depends.
+    config = config_class({"disable_unet_model_creation": True, "in_channels": 4, "hidden_size": 1})
     if "zero terminal SNR" in prediction:
         return comfy.model_sampling.ModelSamplingDiscrete(config, zsnr=True)
     sampling = config.get_model({}).model_sampling
