@@ -78,11 +78,17 @@ def test_offloaded_blocks_stay_off_the_device_and_arrive_ahead_of_need(checkpoin
     assert all(weight.is_meta for weight in training.base.model.parameters())
 
 
+class ClipForLoras(tiny.Clip, StandInClip):
+    def __init__(self):
+        tiny.Clip.__init__(self)
+        StandInClip.__init__(self)
+
+
 @pytest.fixture
 def on_file(tmp_path, make_training, monkeypatch):
     """Trains a small SD3 from a file, which ComfyUI's or ComfyUI-GGUF's own loader opens."""
     monkeypatch.setitem(tiny.MODELS, "sd3", ("SD3", tiny.SD3 | {"num_blocks": 1}))
-    monkeypatch.setattr(tiny.Files, "load_clip", lambda *_: type("Clip", (tiny.Clip, StandInClip), {})())
+    monkeypatch.setattr(tiny.Files, "load_clip", lambda *_: ClipForLoras())
 
     def make(kind, **settings):
         path = quantised_files.write(tmp_path / f"{kind}.safetensors", tiny.build("sd3").model.diffusion_model, kind)
