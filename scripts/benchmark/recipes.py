@@ -21,10 +21,11 @@ STEP_COUNTS = (1, 2, 4)
 SECONDS = 60
 WITH_GAN = {"perceptual": 0, "colour": 0, "adversarial": [0, 0, 2, 2], "dmd": [0, 0, 2, 2]}
 LCM = {"method": "flash", "optimizer": "adamw", "lr_decay": False, "weight_decay": 0.01, "placement": "even"}
+OWN_RATES = (DISTILLATION_LR / 3, DISTILLATION_LR, DISTILLATION_LR * 3)
 # The papers' own rates are for tens of thousands of updates, so theirs is the lowest tried.
 RECIPES: dict[str, tuple[Settings, tuple[float, ...]]] = {
-    "Shortcut, default": ({"method": "shortcut"}, (DISTILLATION_LR / 3, DISTILLATION_LR, DISTILLATION_LR * 3)),
-    "Flash, default": ({"method": "flash"}, (DISTILLATION_LR,)),
+    "Shortcut, default": ({"method": "shortcut"}, OWN_RATES),
+    "Flash, default": ({"method": "flash"}, OWN_RATES),
     "LCM-LoRA": (LCM | {"lcm": True, "adversarial": 0, "dmd": 0}, (1e-4, 3e-4, 1e-3)),
     "`shortcut_paper`": ({"preset": "shortcut_paper"}, (1e-4, 3e-4, 1e-3)),
     "`flash_sd15`": ({"preset": "flash_sd15", "guidance": 1}, (1e-5, 1e-4, 1e-3)),
