@@ -1,9 +1,10 @@
 """The adapter file: a LoRA under ComfyUI's module names, a step embedding, and what the nodes need to know."""
 
+import hashlib
 import json
 from dataclasses import astuple
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 import torch
 from pydantic import BaseModel, Field, ValidationError, model_validator
@@ -11,10 +12,11 @@ from torch import Tensor
 
 from .errors import FewStepError
 from .files import checksum, read_metadata, read_tensors, write_tensors
+from .samplers.corrections import Corrections
 from .samplers.embedding import ENCODING
-from .samplers.placement import Placement
+from .samplers.placement import Placement, main_count
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 METADATA_KEY = "fewstep"
 CHECKSUM_KEY = "fewstep_checksum"
 EMBEDDING_PREFIX = "step_embedding."
@@ -28,8 +30,30 @@ SITE_NAMES = {
     "Flux dev": ("flux-1-dev", "flux1"),
     "Flux schnell": ("flux-1-schnell", "flux1"),
 }
+# Before format 3 the family told the embedder. Those not listed here had `t_embedder`.
+OLD_EMBEDDERS = {
+    **dict.fromkeys(("SD1.5", "SDXL", "SD x4 upscaler", "demo UNet"), "time_embed"),
+    **dict.fromkeys(("Flux dev", "Flux schnell", "Flux.2"), "time_in"),
+    **dict.fromkeys(("Wan", "Wan 2.2 5B"), "time_embedding"),
+    "Chroma": "distilled_guidance_layer",
+    "Qwen-Image": "time_text_embed",
+    "Anima": "t_embedding_norm",
+    "cifar10": "temb.dense.1",
+}
 
 Method = Literal["shortcut", "flash", "flow"]
+
+
+def digest(text: str) -> str:
+    """Lets a reader who has the same text recognise it."""
+    return hashlib.sha256(text.encode(errors="replace")).hexdigest()[:12]
+
+
+class TeacherLora(BaseModel, frozen=True, allow_inf_nan=False):
+    strength: float
+    name: str | None = None
+    name_digest: str
+    weights_digest: str | None = None
 
 
 class AdapterInfo(BaseModel, frozen=True, allow_inf_nan=False):
@@ -39,25 +63,77 @@ class AdapterInfo(BaseModel, frozen=True, allow_inf_nan=False):
     fingerprint: dict[str, list[float]]
     """A few values of some base weights. Empty when the adapter replaces them all."""
     placement: Placement = Placement()
+    for_steps: tuple[Annotated[int, Field(ge=1, le=128)], ...] = ()
+    """The step counts that it was trained for. Empty for one that was trained for any."""
+    corrections: Corrections = Corrections()
     shift: Annotated[float, Field(gt=0, le=100)] | None
     step_encoding: str = ENCODING
     guidance: tuple[float, float]
     default_guidance: float
-    negative_prompt: str
+    negative_prompt: str = ""
+    negative_digest: str = digest("")
     task: str
     prediction: str | None = None
     """The teacher's, as `prediction_of` names it."""
-    loras: dict[str, float] = {}
-    """The LoRAs that were part of the teacher, with their strengths."""
+    loras: tuple[TeacherLora, ...] = ()
+    embedder: str | None = None
+    """The module whose output is the timestep embedding, to which a Shortcut adapter adds."""
+    distilled: dict[str, str] = {}
+    """The guider patches that it has learnt: each one's key in `model_options`, and the nodes that set it."""
+    span: tuple[float, float] = (1.0, 0.0)
+    """The levels from and to which it was trained. 1 stands for the top of the model's schedule."""
+    base_format: str | None = None
+    """How the base's weights were stored in training, such as "bfloat16" or "scaled fp8"."""
+    private: bool = True
+    """Whether a file holds only digests of the negative prompt and of the LoRAs' names."""
 
     @model_validator(mode="after")
     def _require_sense(self) -> "AdapterInfo":
         if not 0 <= self.guidance[0] <= self.default_guidance <= self.guidance[1]:
             raise ValueError("default_guidance is outside guidance")
-        top, reach, ceiling = astuple(self.placement)
-        if not (0 < top <= 1 and 0 < ceiling <= 1 and (reach is None or reach > 0)):
+        top, reach, ceiling, warp, first = astuple(self.placement)
+        if not (0 < top <= 1 and 0 < ceiling <= 1 and (reach is None or reach > 0) and warp > 0 and first > 1):
             raise ValueError("placement is out of range")
+        values = self.corrections.values
+        if len(values) != len(self.corrections.jumps) + 1 or not all(
+            abs(each) < 100 for pair in values for each in pair
+        ):
+            raise ValueError("corrections is out of range")
+        if not 1 >= self.span[0] > self.span[1] >= 0:
+            raise ValueError("span is out of range")
         return self
+
+    @property
+    def shown_steps(self) -> tuple[int, ...]:
+        """The counts at which reports and previews draw it."""
+        return self.for_steps[:4] or (1, 2, 4)
+
+    @property
+    def usual_steps(self) -> int:
+        return main_count(self.shown_steps)
+
+    @property
+    def is_plain_lora(self) -> bool:
+        """Whether its weights are all that it needs."""
+        return self.method != "shortcut" and self.placement == Placement() and self.span == (1, 0)
+
+    def as_written(self) -> "AdapterInfo":
+        changes: dict[str, Any] = {"negative_digest": digest(self.negative_prompt)} if self.negative_prompt else {}
+        if self.private:
+            nameless = tuple(lora.model_copy(update={"name": None}) for lora in self.loras)
+            changes |= {"negative_prompt": "", "loras": nameless}
+        return self.model_copy(update=changes)
+
+
+def _migrated(values: dict[str, Any]) -> dict[str, Any]:
+    """Formats 1 and 2. Format 1 only lacks keys, whose defaults are what it did."""
+    loras = values.get("loras", {}).items()
+    return values | {
+        "format_version": FORMAT_VERSION,
+        "embedder": OLD_EMBEDDERS.get(values["family"], "t_embedder"),
+        "negative_digest": digest(values["negative_prompt"]),
+        "loras": [{"name": name, "name_digest": digest(name), "strength": strength} for name, strength in loras],
+    }
 
 
 def _site_metadata(tensors: dict[str, Tensor], info: AdapterInfo) -> dict[str, str]:
@@ -80,7 +156,7 @@ def write_adapter(
     path: Path, tensors: dict[str, Tensor], info: AdapterInfo, metadata: dict[str, str] | None = None
 ) -> None:
     halves = {name: tensor.detach().cpu().half().contiguous() for name, tensor in tensors.items()}
-    ours = {METADATA_KEY: info.model_dump_json(), CHECKSUM_KEY: checksum(halves)}
+    ours = {METADATA_KEY: info.as_written().model_dump_json(), CHECKSUM_KEY: checksum(halves)}
     write_tensors(path, halves, _site_metadata(halves, info) | (metadata or {}) | ours)
 
 
@@ -92,8 +168,9 @@ def read_adapter_info(path: Path) -> AdapterInfo | None:
     try:
         values = json.loads(text)
         version = int(values["format_version"])
+        values = _migrated(values) if version in (1, 2) else values
         info = AdapterInfo.model_validate(values) if version <= FORMAT_VERSION else None
-    except (ValueError, KeyError, TypeError, OverflowError, RecursionError) as error:
+    except (ValueError, KeyError, TypeError, AttributeError, OverflowError, RecursionError) as error:
         problem = error.errors()[0] if isinstance(error, ValidationError) else None
         cause = " ".join(map(str, (*problem["loc"][:1], problem["msg"]))) if problem else error
         raise FewStepError(f"{path.name} has damaged metadata ({cause}). Download or export it again.") from error

@@ -9,6 +9,7 @@ import zlib
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import Any
 
 import torch
 from safetensors import SafetensorError, safe_open
@@ -18,12 +19,9 @@ from torch import Tensor
 from .errors import FewStepError
 
 ADAPTER_NAME = "adapter.safetensors"
-MODEL_NAME = "model.safetensors"
-PICTURE_NAME = "comparison.png"
-CARD_NAME = "README.md"
-REPORT_NAME = "report.html"
-SCORES_NAME = "scores.json"
 SNAPSHOTS_NAME = "snapshots"
+# safetensors' own limit.
+MAX_HEADER_BYTES = 100_000_000
 # On Windows a file cannot be replaced while a virus scanner or an indexer has it open.
 SECONDS_BETWEEN_TRIES = (0.1, 0.5, 1, 2, 4)
 
@@ -87,31 +85,41 @@ def write_tensors(path: Path, tensors: dict[str, Tensor], metadata: dict[str, st
             file.write(json.dumps(header, separators=(",", ":"), ensure_ascii=False).encode())
 
 
-@contextmanager
-def _opened(path: Path) -> Iterator[safe_open]:
+def _damaged(path: Path, error: object) -> FewStepError:
+    return FewStepError(f"{path.name} is truncated or is not a safetensors file ({error}). Download or copy it again.")
+
+
+def read_header(path: Path) -> dict[str, Any]:
+    """Each tensor's dtype and shape, and `__metadata__`. safetensors maps the whole file, which may not fit in RAM."""
     try:
-        with safe_open(path, "pt") as file:
-            yield file
-    except (OSError, SafetensorError) as error:
-        raise FewStepError(
-            f"{path.name} is truncated or is not a safetensors file ({error}). Download or copy it again."
-        ) from error
+        with path.open("rb") as file:
+            length = int.from_bytes(file.read(8), "little")
+            header = json.loads(file.read(min(length, MAX_HEADER_BYTES)))
+        ends = (entry["data_offsets"][1] for name, entry in header.items() if name != "__metadata__")
+        if (size := 8 + length + max(ends, default=0)) != path.stat().st_size:
+            raise ValueError(f"it has {path.stat().st_size:,} bytes, not {size:,}")
+        if not all(isinstance(text, str) for text in (header.get("__metadata__") or {}).values()):
+            raise ValueError("its metadata is not text")
+    except (OSError, ValueError, LookupError, TypeError, AttributeError, RecursionError) as error:
+        raise _damaged(path, error) from error
+    return header
 
 
 def read_metadata(path: Path) -> dict[str, str]:
-    with _opened(path) as file:
-        return file.metadata() or {}
+    return read_header(path).get("__metadata__") or {}
 
 
 def tensor_names(path: Path) -> list[str]:
-    with _opened(path) as file:
-        return file.keys()
+    return sorted(read_header(path).keys() - {"__metadata__"})
 
 
 def read_tensors(path: Path, names: Iterable[str] | None = None) -> dict[str, Tensor]:
-    with _opened(path) as file:
-        # Copied out of the memory map, which on Windows would keep the file from being replaced.
-        return {name: file.get_tensor(name).clone() for name in (file.keys() if names is None else names)}
+    try:
+        with safe_open(path, "pt") as file:
+            # Copied out of the memory map, which on Windows would keep the file from being replaced.
+            return {name: file.get_tensor(name).clone() for name in (file.keys() if names is None else names)}
+    except (OSError, SafetensorError) as error:
+        raise _damaged(path, error) from error
 
 
 def digest_files(*paths: Path) -> str:

@@ -1,16 +1,9 @@
 """The headless trainer: python train.py CONFIG.yaml [--comfyui PATH] [--dry-run] [--key value ...]"""
 
-import importlib.util
+import runpy
 import sys
 from pathlib import Path
 
 if __name__ == "__main__":
-    root = Path(__file__).resolve().parent
-    # This folder's nodes/ would hide ComfyUI's nodes.py, so it is loaded as a package and kept off the path.
-    sys.path[:] = [entry for entry in sys.path if Path(entry).resolve() != root]
-    spec = importlib.util.spec_from_file_location("fewstep", root / "__init__.py")
-    assert spec
-    sys.modules["fewstep"] = importlib.util.module_from_spec(spec)
-    from fewstep.cli.main import main
-
-    sys.exit(main(["train", *sys.argv[1:]]))
+    sys.argv.insert(1, "train")
+    runpy.run_path(str(Path(__file__).with_name("__main__.py")), run_name="__main__")

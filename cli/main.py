@@ -1,16 +1,20 @@
-"""The command line: fewstep train, sample, eval and export."""
+"""The command line: fewstep train, sample, eval, export, import and check."""
 
 import argparse
 import io
 import logging
 import re
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 from ..errors import FewStepError
+from ..run.events import Failed
+from .comfyui_flags import add_comfyui_flags, start_comfyui_by
 from .export import add_export_command
+from .import_paper import add_import_command
 from .parent import Parent
 
 STOPPED = 130
@@ -36,7 +40,7 @@ def build_parser() -> argparse.ArgumentParser:
     train = commands.add_parser(
         "train", help="train an adapter", epilog="Any config key may follow as --key value.", allow_abbrev=False
     )
-    train.add_argument("config", type=Path, help="a YAML file with method, output, and model or workflow")
+    train.add_argument("config", type=Path, help="a YAML config, or the folder of a run to go on with")
     train.add_argument("--dry-run", action="store_true", help="check everything and estimate time and memory")
     train.add_argument("--child-of-node", action="store_true", help=argparse.SUPPRESS)
     sample = commands.add_parser("sample", help="write images without the server")
@@ -50,12 +54,15 @@ def build_parser() -> argparse.ArgumentParser:
     evaluate.add_argument("--reference", type=Path, help="a folder or tar shard of images; default: the teacher's")
     evaluate.add_argument("--inception", action="store_true", help="also Inception FID; needs torch-fidelity")
     evaluate.add_argument("--clip-model", help="a Hugging Face name or folder, for the CLIP score")
-    evaluate.add_argument("--steps", type=_count(1, 128), nargs="+", default=[1, 2, 4])
+    evaluate.add_argument("--steps", type=_count(1, 128), nargs="+", help="left out, the trained counts")
     evaluate.add_argument("--count", type=_count(4, 100_000), default=2000, help="images per figure")
     for command in (sample, evaluate):
         teacher = command.add_mutually_exclusive_group()
         teacher.add_argument("--model", help="a checkpoint or diffusion model file, cifar10, or by default demo")
         teacher.add_argument("--workflow", help="a PNG that ComfyUI saved, or a workflow in API format")
+        command.add_argument("--sampler", help="the id or title of the workflow's sampler, if it has several")
+        command.add_argument("--prompt-input", metavar="NODE.INPUT", help="where the workflow's prompt is typed")
+        command.add_argument("--skip", action="append", default=[], help="a node of the workflow to bypass")
         command.add_argument("--lora", type=_lora, action="append", default=[], metavar="FILE[=STRENGTH]")
         command.add_argument("--clip-skip", type=_count(1, 24), help="2 is the last layer but one")
         command.add_argument("--shift", type=float, help="default: the workflow's, the adapter's, or the model's")
@@ -68,13 +75,20 @@ def build_parser() -> argparse.ArgumentParser:
             required=command is evaluate,
             help="a file, or a name in models/loras; eval takes several",
         )
+        command.add_argument("--negative-prompt", default="", help="the teacher's; default: the workflow's")
         command.add_argument("--guidance", type=float, help="default: the adapter's, or the family's usual CFG")
         command.add_argument("--size", type=_count(16, 8192), nargs=2, metavar=("WIDTH", "HEIGHT"))
         command.add_argument("--seed", type=_count(0, 2**63), default=0)
         command.add_argument("--output", type=Path, required=True, help="a folder")
-    for command in (train, sample, evaluate):
-        command.add_argument("--comfyui", type=Path, help="default: the ComfyUI that holds this pack")
+    check = commands.add_parser(
+        "check", help="time full-size random models on your card", epilog=train.epilog, allow_abbrev=False
+    )
+    check.add_argument("--only", nargs="+", choices=("sdxl", "flux"), default=["sdxl", "flux"])
+    check.add_argument("--seconds", type=_count(1, 600), default=10, help="how long to time updates for")
+    for command in (train, sample, evaluate, check):
+        add_comfyui_flags(command)
     add_export_command(commands)
+    add_import_command(commands)
     return parser
 
 
@@ -93,37 +107,51 @@ def split_overrides(words: Sequence[str]) -> dict[str, Any]:
     return overrides
 
 
+@contextmanager
+def _needing_requirements() -> Iterator[None]:
+    try:
+        yield
+    except ImportError as error:
+        requirements = Path(__file__).parent.with_name("requirements.txt")
+        raise FewStepError(
+            f"A package that training needs is missing or too old ({error}). Close ComfyUI and run:\n"
+            f'"{sys.executable}" -m pip install -r "{requirements}"'
+        ) from error
+
+
+def _check(arguments: argparse.Namespace, settings: dict[str, Any]) -> int:
+    from ..host.bootstrap import choose_device
+    from ..training.config_file import build_config
+
+    device = build_config({"method": "shortcut"} | settings | {"workflow": "its own", "output": "none"}).device
+    if device == "auto" and choose_device(device) == "cpu":
+        raise FewStepError("torch sees no GPU. Check the driver, and that this is ComfyUI's own Python.")
+    start_comfyui_by(arguments, device)
+    with _needing_requirements():
+        from ..run.card_check import check_card
+    return 0 if check_card(arguments.only, arguments.seconds, settings) else 1
+
+
 def _train(arguments: argparse.Namespace, extra: list[str], parent: Parent | None) -> int:
+    from ..run.moving import recorded_settings
     from ..training.config_file import build_config, read_settings
 
-    listener, confine_to = (parent.send, parent.inputs) if parent else (None, None)
-    config = build_config(parent.settings if parent else read_settings(arguments.config) | split_overrides(extra))
-    from ..host.bootstrap import start_comfyui
-
-    start_comfyui(arguments.comfyui, config.device, parent.model_folders if parent else None)
-    try:
-        from ..host.training import run
-    except ModuleNotFoundError as error:
-        raise FewStepError(f"Training needs {error.name}. Install this pack's requirements.txt.") from error
+    confine_to = parent.inputs if parent else None
+    read = recorded_settings if arguments.config.is_dir() else read_settings
+    config = build_config(parent.settings if parent else read(arguments.config) | split_overrides(extra))
+    start_comfyui_by(arguments, config.device, parent.server if parent else None)
+    with _needing_requirements():
+        from ..run import run
     if arguments.dry_run:
         run.dry_run(config, confine_to)
         return 0
-    if not (finished := run.train(config, listener, confine_to)):
-        return STOPPED
-    if run.make_accelerator().is_main_process:
-        from ..host.sampling.model_card import write_model_card
-
-        try:
-            write_model_card(finished.folder, finished.flat())
-        except FewStepError as error:
-            logging.getLogger("fewstep").warning("The adapter is saved, but its model card failed. %s", error)
-    return 0
+    return 0 if run.train(config, confine_to) else STOPPED
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     parser = build_parser()
     arguments, extra = parser.parse_known_args(argv)
-    if extra and arguments.command != "train":
+    if extra and arguments.command not in ("train", "check"):
         parser.error(f"unrecognized arguments: {' '.join(extra)}")
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # File names may hold what the console cannot show.
@@ -137,12 +165,12 @@ def main(argv: Sequence[str] | None = None) -> int:
             parent.follow()
         if arguments.command == "train":
             return _train(arguments, extra, parent)
-        if arguments.command == "export":
+        if arguments.command == "check":
+            return _check(arguments, split_overrides(extra))
+        if arguments.command in ("export", "import"):
             arguments.run(arguments)
             return 0
-        from ..host.bootstrap import start_comfyui
-
-        start_comfyui(arguments.comfyui)
+        start_comfyui_by(arguments)
         from .evaluate import evaluate
         from .sample import sample
 
@@ -150,7 +178,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         return 0
     except FewStepError as error:
         if parent:
-            parent.send({"error": str(error)})
+            parent.send(Failed(error.key, str(error), error.node))
         print(f"Error: {error}", file=sys.stderr)
         return 1
     except KeyboardInterrupt:

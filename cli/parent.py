@@ -3,7 +3,6 @@
 import _thread
 import json
 import logging
-import os
 import signal
 import threading
 import time
@@ -13,13 +12,16 @@ from typing import Any
 
 import psutil
 
+from ..progress import listeners
+from ..run.events import Event, Note, to_json
+
 EVENTS_NAME = "events.jsonl"
 POLL_SECONDS = 0.2
-ORPHAN_SECONDS_TO_SAVE = 60
+SECONDS_BETWEEN_REQUESTS = 5
 
 
 class Parent(logging.Handler):
-    """Reads the node's job, and sends back events. As a log handler, it sends each record as a note or a warning."""
+    """Reads the node's job, and sends back events. As a log handler, it sends each record as a note."""
 
     def __init__(self, job: Path) -> None:
         super().__init__()
@@ -32,19 +34,21 @@ class Parent(logging.Handler):
         self.settings: dict[str, Any] = details["settings"]
         self.inputs = Path(details["inputs"])
         """The folder that data must stay inside."""
-        self.model_folders: dict[str, list[str]] = details.get("model_folders", {})
+        self.server: dict[str, Any] = details["server"]
 
-    def send(self, event: dict[str, Any]) -> None:
+    def send(self, event: Event) -> None:
         """Events have a file of their own, since the log quotes names and captions that anyone may have written."""
         # A full disk must not end the run. The first newline closes an event that one cut short.
         with suppress(OSError), self.job.with_name(EVENTS_NAME).open("a", encoding="ascii") as file:
-            file.write(f"\n{json.dumps(event)}\n")
+            file.write(f"\n{to_json(event)}\n")
 
     def emit(self, record: logging.LogRecord) -> None:
-        self.send({"warning" if record.levelno >= logging.WARNING else "note": record.getMessage()})
+        if not getattr(record, "console_only", False):
+            self.send(Note(record.getMessage(), record.levelno >= logging.WARNING))
 
     def follow(self) -> None:
         """Stops this process as Ctrl-C would, once the job file or the parent is gone."""
+        listeners.append(self.send)
         # A server that was started in the background passes on an ignored SIGINT, and the stop would do nothing.
         signal.signal(signal.SIGINT, signal.default_int_handler)
         threading.Thread(target=self._watch, daemon=True).start()
@@ -58,8 +62,7 @@ class Parent(logging.Handler):
     def _watch(self) -> None:
         while self.job.exists() and self._lives():
             time.sleep(POLL_SECONDS)
-        _thread.interrupt_main()
-        while self._lives():
-            time.sleep(POLL_SECONDS)
-        time.sleep(ORPHAN_SECONDS_TO_SAVE)
-        os._exit(1)
+        # Repeated, since a custom node's bare `except` can swallow one. An update and its save only note them.
+        while True:
+            _thread.interrupt_main()
+            time.sleep(SECONDS_BETWEEN_REQUESTS)

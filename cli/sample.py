@@ -1,74 +1,113 @@
-"""fewstep sample."""
+"""fewstep sample, and the teacher that it shares with eval."""
 
 import json
 import logging
 from argparse import Namespace
+from collections.abc import Callable, Sequence
 from dataclasses import replace
-from itertools import chain, count, product
+from functools import lru_cache
+from itertools import count
 from pathlib import Path
 from typing import Any
 
 from PIL import Image
 from PIL.PngImagePlugin import PngInfo
 
+from ..adapter_file import digest, read_adapter_info
 from ..errors import FewStepError
 from ..files import replacing
-from ..host.models.step_hook import takes_guidance
-from ..host.models.workflow import open_workflow
-from ..host.sampling.pipeline import Pipeline
+from ..host.capture.shorthand import Source
+from ..host.capture.teacher import Teacher
+from ..host.models.example import Example
+from ..host.sampling.adapters import adapter_path
+from ..host.sampling.drawing import Easel
+from ..host.sampling.prompted import KEPT_PROMPTS, as_trained
+from ..host.sampling.solvers import EULER
+from ..host.sampling.teacher_match import missing_loras
 
 log = logging.getLogger("fewstep")
-TEACHER_STEPS = 32
+STUDENT_STEPS = 4
+FRAME_MILLISECONDS = 62
 
 
-def open_pipeline(arguments: Namespace) -> Pipeline:
-    """With the first adapter as its student."""
+def adapter_files(arguments: Namespace) -> list[Path]:
+    return [Path(name) if Path(name).is_file() else adapter_path(name) for name in dict.fromkeys(arguments.adapter)]
+
+
+def open_easel(arguments: Namespace, prompts_for: Callable[[Teacher], Sequence[str]]) -> Easel:
+    """What neither the command nor its workflow sets is as the first adapter was trained."""
     if len(loras := dict(arguments.lora)) < len(arguments.lora):
         raise FewStepError("--lora names one file twice. Keep one.")
-    workflow = open_workflow(arguments.model, arguments.workflow, tuple(arguments.text_encoder), arguments.vae)
-    workflow = replace(workflow, teacher=workflow.teacher.styled(loras, arguments.clip_skip))
     try:
         arguments.output.mkdir(parents=True, exist_ok=True)
     except OSError as error:
         raise FewStepError(f"--output must be a folder that can be written: {error}") from error
-    adapter = next(iter(arguments.adapter), None)
-    pipeline = Pipeline(workflow, adapter, arguments.guidance, arguments.size, arguments.shift)
-    if missing := sorted((pipeline.info.loras if pipeline.info else {}).items() - workflow.teacher.loras.items()):
-        log.warning("The adapter was trained with %s.", " ".join(f"--lora {name}={value:g}" for name, value in missing))
-    return pipeline
+    info = next(map(read_adapter_info, adapter_files(arguments)), None)
+    if arguments.guidance is not None and not 1 <= arguments.guidance <= 30:
+        raise FewStepError(f"--guidance must be from 1 to 30, not {arguments.guidance:g}.")
+    if arguments.shift is not None and not 0 < arguments.shift <= 100:
+        raise FewStepError(f"--shift must be above 0 and at most 100, not {arguments.shift:g}.")
+    keys = {key: getattr(arguments, key) for key in ("model", "workflow", "vae", "clip_skip", "shift")}
+    keys |= {key: getattr(arguments, key) for key in ("sampler", "prompt_input")}
+    keys |= {"text_encoder": tuple(arguments.text_encoder), "skip": tuple(arguments.skip), "loras": loras}
+    trained = None if arguments.workflow else info
+    guidance = arguments.guidance or (trained and trained.default_guidance)
+    negative = arguments.negative_prompt or (trained and trained.negative_prompt) or None
+    keys |= {} if arguments.workflow else {"task": "text", "frames": 1}
+    teacher = Teacher(Source(**keys, guidance=(guidance, guidance) if guidance else None, negative_prompt=negative))
+    if info and (note := missing_loras(teacher.patcher, info)):
+        log.warning(note.replace("Add Load LoRA before this node", "Add --lora NAME=STRENGTH"))
+    if info and info.negative_digest != digest(teacher.negative_prompt) and arguments.command == "eval":
+        log.warning("The adapter was trained with another negative prompt. Give it as --negative-prompt.")
+    captions, model = prompts_for(teacher), as_trained(teacher.patcher, info)
+
+    @lru_cache(KEPT_PROMPTS)
+    def example(number: int) -> Example:
+        own = teacher.example(captions[number], arguments.size and tuple(arguments.size))
+        if model is teacher.patcher:
+            return own
+        # The graph's sigmas know nothing of the adapter's shift.
+        return replace(EULER.applied(own.on(model), len(own.sigmas) - 1), sampler=own.sampler)
+
+    return Easel(captions, example, teacher.vae, arguments.seed)
 
 
-def _settings(arguments: Namespace, pipeline: Pipeline, steps: int) -> dict[str, Any]:
+def _settings(arguments: Namespace) -> dict[str, Any]:
     """Files by their names alone, since pictures are shared."""
     named = {key: getattr(arguments, key) for key in ("model", "workflow", "vae")}
     named["adapter"] = next(iter(arguments.adapter), None)
     return {key: Path(name).name for key, name in named.items() if name} | {
         "text_encoder": [Path(name).name for name in arguments.text_encoder],
-        "loras": pipeline.workflow.teacher.loras,
-        "clip_skip": arguments.clip_skip,
-        "shift": arguments.shift,
-        "negative_prompt": pipeline.negative_prompt,
-        "guidance": pipeline.guidance,
-        "steps": steps,
-        "size": [pipeline.width, pipeline.height],
+        "loras": {Path(name).name: strength for name, strength in arguments.lora},
+        **{key: getattr(arguments, key) for key in ("clip_skip", "shift", "negative_prompt")},
     }
 
 
 def sample(arguments: Namespace) -> None:
-    if len(arguments.adapter) > 1:
+    if len(adapters := adapter_files(arguments)) > 1:
         raise FewStepError("sample takes one --adapter. To compare several, use eval.")
-    pipeline = open_pipeline(arguments)
-    if pipeline.is_flash and arguments.guidance is not None and not takes_guidance(pipeline.teacher.model):
-        raise FewStepError("A Flash adapter's guidance is built in. Remove --guidance.")
-    has_student = pipeline.student is not None
-    steps = arguments.steps or (4 if has_student else TEACHER_STEPS)
+    easel = open_easel(arguments, lambda _: arguments.prompt)
+    if adapters:
+        info = read_adapter_info(adapters[0])
+        has_slider = (info and info.method != "flash") or easel.example(0).embedded_guidance is not None
+        if arguments.guidance is not None and not has_slider:
+            raise FewStepError("A Flash adapter's guidance is built in. Remove --guidance.")
+        [way] = easel.adapter(
+            adapters[0], [arguments.steps or (info.usual_steps if info else STUDENT_STEPS)], "Adapter"
+        )
+    else:
+        way = easel.solver(EULER, arguments.steps) if arguments.steps else easel.own()
+    settings = _settings(arguments) | {"guidance": easel.example(0).guidance, "steps": way.steps}
     free_paths = (path for number in count() if not (path := arguments.output / f"{number:05}.png").exists())
-    batches = pipeline.generate(has_student, steps, arguments.prompt, arguments.count, arguments.seed)
-    places = product(enumerate(arguments.prompt, arguments.seed), range(arguments.count))
-    settings = _settings(arguments, pipeline, steps)
-    for picture, ((seed, prompt), index) in zip(chain.from_iterable(batches), places, strict=True):
-        notes, path = PngInfo(), next(free_paths)
-        notes.add_text("fewstep", json.dumps(settings | {"prompt": prompt, "seed": seed, "batch_index": index}))
-        with replacing(path) as scratch:
-            Image.fromarray(picture.numpy()).save(scratch, "PNG", pnginfo=notes)
-        log.info("%s", path)
+    for batch in way.draw(arguments.count * len(easel.captions)):
+        for number, frames in zip(batch.numbers, batch.pictures, strict=True):
+            index, prompt = divmod(number, len(easel.captions))
+            first, *rest = (Image.fromarray(frame.numpy()) for frame in frames)
+            own = {"size": first.size, "prompt": batch.caption, "seed": easel.seed + prompt, "batch_index": index}
+            notes, path = PngInfo(), next(free_paths)
+            notes.add_text("fewstep", json.dumps(settings | own))
+            with replacing(path) as scratch:
+                first.save(
+                    scratch, "PNG", pnginfo=notes, save_all=bool(rest), append_images=rest, duration=FRAME_MILLISECONDS
+                )
+            log.info("%s", path)

@@ -1,4 +1,4 @@
-# The Flash Diffusion paper's setting for PixArt-alpha (arXiv 2406.02347).
+# The Flash Diffusion authors' config for PixArt-alpha (arXiv 2406.02347). docs/methods.md lists what differs.
 method: flash
 targets: paper
 rank: 64
@@ -18,7 +18,10 @@ colour: 0
 placement: even
 saturation: 0
 optimizer: adamw
-lr: 1e-5
+# Their rate is 1e-5 on a LoRA of scale 1/8, and ours has scale 1.
+lr: 1.25e-6
+discriminator_lr_scale: 8
+weight_decay: 0.01
 lr_decay: false
 ema: 0
-steps: 20000
+steps: 40000

@@ -1,4 +1,4 @@
-# The Flash Diffusion paper's setting for SDXL (arXiv 2406.02347).
+# The Flash Diffusion authors' config for SDXL (arXiv 2406.02347). docs/methods.md lists what differs.
 method: flash
 targets: paper
 rank: 64
@@ -19,6 +19,7 @@ placement: even
 saturation: 0
 optimizer: adamw
 lr: 1e-5
+weight_decay: 0.01
 lr_decay: false
 ema: 0
 steps: 20000

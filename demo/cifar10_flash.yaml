@@ -2,4 +2,3 @@
 method: flash
 model: cifar10
 output: runs/cifar10_flash
-steps: 800

@@ -2,4 +2,3 @@
 method: shortcut
 model: cifar10
 output: runs/cifar10_shortcut
-steps: 1200

@@ -8,5 +8,4 @@ cache: runs/fashion
 steps: 9000
 batch_size: 64
 lr: 4e-3
-momentum: 0.95
 report_samples: 0

@@ -16,30 +16,40 @@ from ..errors import FewStepError
 
 BATCH = 50
 DOWNLOAD_SECONDS = 600
+# Recall's time grows with the square of a set, so a larger one is thinned.
+MOST_FOR_RECALL = 5000
 DINO = "facebook/dinov2-small"
 IMAGENET_MEAN, IMAGENET_DEVIATION = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
 
 
-def _fetched(name: str, load: Callable[[], Any]) -> Any:
+def _fetched(name: str, download: Callable[[], Any], seconds: float | None = None) -> Any:
     """Loads in a thread, since a download that hangs can be neither cancelled nor timed from inside."""
     result: Future = Future()
 
     def work() -> None:
         try:
-            result.set_result(load())
+            result.set_result(download())
         except Exception as error:
             result.set_exception(error)
 
-    thread, deadline = Thread(target=work, daemon=True), time.monotonic() + DOWNLOAD_SECONDS
+    seconds = DOWNLOAD_SECONDS if seconds is None else seconds
+    thread, deadline = Thread(target=work, daemon=True), time.monotonic() + seconds
     thread.start()
     while thread.is_alive() and time.monotonic() < deadline:
         thread.join(0.2)
     if not result.done():
-        raise FewStepError(f"{name} did not arrive within {DOWNLOAD_SECONDS} seconds. Check the connection.")
-    try:
-        return result.result()
-    except (OSError, ValueError) as error:
+        raise FewStepError(f"{name} did not arrive within {seconds} seconds. Check the connection.")
+    if error := result.exception():
         raise FewStepError(f"Could not download or open {name}: {error}") from error
+    return result.result()
+
+
+def _pretrained(kind: Any, name: str, seconds: float | None = None, **options: Any) -> Any:
+    """The cache comes first, so that a model that is here needs no network and no working proxy."""
+    try:
+        return kind.from_pretrained(name, local_files_only=True, **options)
+    except (OSError, ValueError):
+        return _fetched(name, lambda: kind.from_pretrained(name, **options), seconds)
 
 
 def judged_size(picture_side: int) -> int:
@@ -50,10 +60,12 @@ def judged_size(picture_side: int) -> int:
 class Dino:
     """The pooled output of DINOv2-small, on 8-bit pictures of shape (rows, height, width, 3)."""
 
-    def __init__(self, size: int, device: torch.device) -> None:
-        from transformers import AutoModel
+    def __init__(self, size: int | None, device: torch.device, seconds: float | None = None) -> None:
+        """With no `size`, the first pictures set it. `seconds` limits the wait for a download."""
+        # Not AutoModel, which asks the hub for an adapter even when told to use the cache.
+        from transformers import Dinov2Model
 
-        self.model = _fetched(DINO, lambda: AutoModel.from_pretrained(DINO, use_safetensors=True)).to(device).eval()
+        self.model = _pretrained(Dinov2Model, DINO, seconds, use_safetensors=True).to(device).eval()
         self.size, self.device = size, device
         self.mean, self.deviation = (
             torch.tensor(values, device=device)[:, None, None] for values in (IMAGENET_MEAN, IMAGENET_DEVIATION)
@@ -73,7 +85,13 @@ class Dino:
         return torch.cat(features).double()
 
     def _resized(self, pictures: Tensor) -> Tensor:
+        self.size = self.size or judged_size(max(pictures.shape[1:3]))
         return functional.interpolate(pictures.movedim(-1, 1), (self.size, self.size), mode="bicubic", antialias=True)
+
+
+def pixel_features(pictures: Tensor) -> Tensor:
+    """Thumbnails, which put pictures in order where DINOv2 cannot be had. They miss blur, so they give no verdict."""
+    return functional.adaptive_avg_pool2d(pictures.movedim(-1, 1).double() / 127.5 - 1, 32).flatten(1)
 
 
 class Inception:
@@ -146,8 +164,15 @@ def paired_kernel_terms(first: Tensor, second: Tensor) -> Tensor:
     return (terms + with_others(second, second) - with_others(second, first)) / (len(first) - 1)
 
 
+def kernel_spread(features: Tensor) -> float:
+    """Half the mean KID between one row and another."""
+    count, with_self = len(features), (features.square().mean(1) + 1) ** 3
+    return float(with_self.mean() - (_kernel_sums(features, features) - with_self).sum() / (count * (count - 1)))
+
+
 def recall(samples: Tensor, reference: Tensor, neighbours: int = 3) -> float:
     """The share of the reference within some sample's distance to its third-nearest fellow (arXiv 1904.06991)."""
+    samples, reference = (rows[:: -(-len(rows) // MOST_FOR_RECALL)] for rows in (samples, reference))
     radii = torch.cat([torch.cdist(part, samples).kthvalue(neighbours + 1).values for part in samples.split(1000)])
     covered = [(torch.cdist(part, samples) <= radii).any(1) for part in reference.split(1000)]
     return float(torch.cat(covered).double().mean())
@@ -159,8 +184,8 @@ class ClipScore:
     def __init__(self, name: str) -> None:
         from transformers import CLIPModel, CLIPProcessor
 
-        self.model = _fetched(name, lambda: CLIPModel.from_pretrained(name, use_safetensors=True)).eval()
-        self.processor = _fetched(name, lambda: CLIPProcessor.from_pretrained(name))
+        self.model = _pretrained(CLIPModel, name, use_safetensors=True).eval()
+        self.processor = _pretrained(CLIPProcessor, name)
 
     @torch.no_grad()
     def __call__(self, pictures: Tensor, captions: list[str]) -> list[float]:

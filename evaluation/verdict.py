@@ -1,70 +1,60 @@
-"""Scores against the teacher's pictures of the same prompts and seeds, and the sentence that they support."""
+"""What a comparison shows of one adapter, and what to do about it."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass
+from typing import NamedTuple
 
-import torch
-from torch import Tensor
+from .judge import Comparison, Row
+from .pictures import count_of_steps
 
-from .metrics import Estimate, paired_kernel_terms
-
-# In standard errors. Chance alone gives a larger gap in a given direction about one time in forty.
-CLEAR_GAP = 2
-LEAST_SAMPLES = 4
+# On CIFAR-10, a sampler whose pictures are plainly washed out gets 86 to just under 90.
+GOOD_LOOK = 90
+ENOUGH_PICTURES = 32
+TRAIN_LONGER = "Train longer: raise its run's steps or hours, and it goes on from there."
 
 
-def _kid(terms: Tensor) -> Estimate:
-    """The mean of a U-statistic's rows, with its jackknife error."""
-    count = len(terms)
-    return Estimate(float(terms.mean()), float(2 * terms.std() * (count - 1) / (count - 2) / count**0.5))
+class Verdict(NamedTuple):
+    headline: str
+    advice: str = ""
+
+    def __str__(self) -> str:
+        return " ".join(filter(None, self))
 
 
-def mean_of(values: Tensor) -> Estimate:
-    return Estimate(float(values.mean()), float(values.std() / len(values) ** 0.5))
+def _speed(times: float) -> str:
+    return f"{times:.0f} times faster" if times >= 5 else f"{times:.1f} times faster" if times >= 1.05 else "no faster"
 
 
-@dataclass(frozen=True)
-class Score:
-    kid_terms: Tensor
-    cosines: Tensor
-    seconds: float
-    """For one image."""
-
-    @classmethod
-    def of(cls, features: Tensor, teacher: Tensor, seconds: float) -> "Score":
-        return cls(paired_kernel_terms(features, teacher), torch.cosine_similarity(features, teacher), seconds)
-
-    @property
-    def kid(self) -> Estimate:
-        return _kid(self.kid_terms)
-
-    @property
-    def likeness(self) -> Estimate:
-        return mean_of(100 * self.cosines)
-
-    def beats(self, other: "Score") -> bool:
-        """By KID, beyond the error of the difference. Both drew the same seeds, so much of their luck cancels."""
-        gap = _kid(other.kid_terms - self.kid_terms)
-        return gap.value > CLEAR_GAP * gap.error
-
-
-def _steps(count: int) -> str:
-    return f"{count} step{'s' * (count != 1)}"
-
-
-def verdict(steps: int, student: Score, solvers: Mapping[int, Score], teacher: Score, teacher_steps: int) -> str:
-    """`solvers` holds the best untrained solver by its number of steps."""
-    beaten = max((count for count, solver in solvers.items() if student.beats(solver)), default=0)
-    better = min((count for count, solver in solvers.items() if count > beaten and solver.beats(student)), default=0)
-    level = [count for count in sorted(solvers) if count > beaten and not 0 < better <= count]
-    samples, rival = len(student.cosines), "the teacher's best untrained solver"
-    claims = []
-    if beaten:
-        claims.append(f"beats {rival} at {_steps(beaten)}")
-    if level:
-        span = f"{level[0]} to " * (len(level) > 1) + _steps(level[-1])
-        claims.append(f"cannot be told from {'it' if claims else rival} at {span} with {samples} samples")
-    if better:
-        claims.append(f"is worse than {'it' if claims else rival} at {_steps(better)}")
-    speed = f"runs at {teacher.seconds / student.seconds:.1f} times the speed of the teacher at {teacher_steps} steps"
-    return f"At {_steps(steps)} the adapter {', '.join(claims)}, and {speed}."
+def verdict(comparison: Comparison, row: Row, count_key: str) -> Verdict:
+    """Every "better" and "worse" is a gap of two standard errors. `count_key` sets the number of pictures."""
+    score, plain, count = row.score, comparison.same_time[row], len(row.score.cosines)
+    too_few = Verdict(
+        "Too few pictures to judge.",
+        f"Raise {count_key} to {ENOUGH_PICTURES if count < ENOUGH_PICTURES else 4 * count}.",
+    )
+    if score.look is None or plain.score.look is None:
+        return too_few
+    if not score.beats(plain.score):
+        is_unsure = count < ENOUGH_PICTURES or score.distance < plain.score.distance / 2
+        if is_unsure and not plain.score.beats(score):
+            return too_few
+        found = f"It does not beat {count_of_steps(plain.way.steps)} of {plain.way.settings}, at the same cost."
+        advice = "Those are good, so you need no adapter." if plain.score.look >= GOOD_LOOK else TRAIN_LONGER
+        return Verdict("No better than without it.", f"{found} {advice}")
+    if better := [rival for rival in comparison.rivals if rival.score.beats(score)]:
+        best = min(better, key=lambda rival: rival.score.distance).way
+        return Verdict(f"Worse than {best.name}.", "Use that file, or train longer.")
+    steps, own = count_of_steps(row.way.steps), comparison.own.way.steps
+    looks, is_ = ("looks", "is") if row.way.steps == 1 else ("look", "are")
+    speed = f"{is_} {_speed(comparison.speed(row))}"
+    level = "".join(
+        f"It is not clearly better than {rival.way.name}. "
+        for rival in comparison.rivals
+        if not score.beats(rival.score)
+    )
+    if score.look >= GOOD_LOOK:
+        return Verdict(f"Good. {steps} {looks} like your {own}, and {speed}.", level.strip())
+    if (slower := comparison.same_steps[row]).score.beats(score):
+        found = f"With no adapter, {steps} of {slower.way.settings} {looks} better"
+        cost = f"in {slower.seconds / row.seconds:.1f} times the time"
+        return Verdict("Little better than without it.", f"{found}, {cost}. {TRAIN_LONGER}")
+    headline = f"Better than without it. {steps} {speed} than your {own}, but not yet as good."
+    return Verdict(headline, level + TRAIN_LONGER)

@@ -2,8 +2,9 @@
 
 from comfy_api.latest import ComfyExtension, io
 
+from ..host.bootstrap import remember_server
 from .compare import FewStepCompare
-from .loaders import FewStepDemoLoader, FewStepFlashLoader, FewStepShortcutPatch
+from .loaders import FewStepDemoLoader, FewStepFlashLoader, FewStepPaperLoader, FewStepShortcutPatch
 from .samplers import FewStepCustomSampler, FewStepFlashSampler, FewStepGuidedShortcutSampler, FewStepShortcutSampler
 from .train import FewStepTrain
 from .train_routes import add_routes
@@ -13,10 +14,12 @@ class FewStepExtension(ComfyExtension):
     def __init__(self) -> None:
         # Not in on_load, which ComfyUI v0.3.75 never calls.
         add_routes()
+        remember_server()
 
     async def get_node_list(self) -> list[type[io.ComfyNode]]:
         return [
             FewStepDemoLoader,
+            FewStepPaperLoader,
             FewStepFlashLoader,
             FewStepShortcutPatch,
             FewStepFlashSampler,

@@ -6,14 +6,11 @@ follows, and it stops when the job file or its parent is gone.
 
 import json
 import os
-import re
 import signal
 import subprocess
 import sys
-import tempfile
 import time
-from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from pathlib import Path
 from typing import Any, BinaryIO
@@ -23,11 +20,11 @@ import psutil
 from ..cli.parent import EVENTS_NAME, POLL_SECONDS
 from ..errors import FewStepError
 from ..host.bootstrap import PACK
+from ..run.events import Event, Failed, Progress, from_json
 
-SECONDS_TO_SAVE = 600
-PROGRESS_BAR = re.compile(r"(?!Training)([A-Z][\w ]+): +(\d+%(?=\|)|\d+ items)")
-
-Listener = Callable[[dict[str, Any]], None]
+# Far beyond any update and its save. It frees ComfyUI's queue from a child that hangs.
+SECONDS_TO_SAVE = 3600
+LAST_LINES = 12
 
 
 def python_command() -> list[str]:
@@ -37,80 +34,56 @@ def python_command() -> list[str]:
 
 
 def run_child(
-    job: dict[str, Any], options: list[str], log_path: Path | None, listener: Listener, check_cancel: Callable[[], None]
-) -> None:
-    """Runs train.py on what `Parent` reads from `job`. Without `log_path`, no log stays.
-
-    If `check_cancel` raises, the child saves and exits before that is passed on.
-    """
-    with tempfile.TemporaryDirectory() as scratch:
-        job_path, events_path = Path(scratch, "job.json"), Path(scratch, EVENTS_NAME)
-        job_path.write_text(json.dumps(job | {"parent": os.getpid()}))
-        events_path.touch()
-        log_path = log_path or Path(scratch, "train.log")
-        command = [*python_command(), str(PACK / "train.py"), str(job_path), "--child-of-node", *options]
-        with log_path.open("ab") as log, log_path.open("rb") as log_end, events_path.open("rb") as events:
-            log_end.seek(0, os.SEEK_END)
-            reader = _Reader(_Lines(log_end), _Lines(events), listener)
-            child = subprocess.Popen(command, stdin=subprocess.DEVNULL, stdout=log, stderr=log)
-            try:
-                while child.poll() is None:
-                    check_cancel()
-                    reader.read()
-                    time.sleep(POLL_SECONDS)
-                reader.read()
-            finally:
-                job_path.unlink()
-                try:
-                    if child.poll() is None:
-                        listener({"text": "Saving and stopping"})
-                finally:
-                    _wait_or_kill(child)
-    if child.returncode:
-        raise FewStepError(reader.error) if reader.error else Crash(child.returncode, "\n".join(reader.recent))
+    job: dict[str, Any], options: list[str], scratch: Path, log_path: Path, listener: Callable[[Event], None],
+    must_stop: Callable[[], bool],
+) -> bool:  # fmt: skip
+    """Runs train.py on what `Parent` reads from `job`. False if it had to stop, which it does after saving."""
+    job_path, failure = scratch / "job.json", None
+    job_path.write_text(json.dumps(job | {"parent": os.getpid()}))
+    command = [*python_command(), str(PACK / "train.py"), str(job_path), "--child-of-node", *options]
+    (scratch / EVENTS_NAME).touch()
+    with log_path.open("ab") as log, (scratch / EVENTS_NAME).open("rb") as events:
+        child = subprocess.Popen(command, stdin=subprocess.DEVNULL, stdout=log, stderr=log)
+        try:
+            while child.poll() is None and not must_stop():
+                for event in _new_events(events):
+                    listener(event)
+                    failure = event if isinstance(event, Failed) else failure
+                time.sleep(POLL_SECONDS)
+        finally:
+            job_path.unlink()
+            if was_stopped := child.poll() is None:
+                listener(Progress("Saving and stopping"))
+                _wait_or_kill(child)
+        for event in _new_events(events):
+            listener(event)
+            failure = event if isinstance(event, Failed) else failure
+    if failure:
+        raise FewStepError(failure.cure, key=failure.key, node=failure.node)
+    if child.returncode and not was_stopped:
+        raise Crash(child.returncode, log_path)
+    return not child.returncode
 
 
 class Crash(FewStepError):
     """The child ended without saying why."""
 
-    def __init__(self, code: int, last_lines: str) -> None:
+    def __init__(self, code: int, log: Path) -> None:
         if -code == getattr(signal, "SIGKILL", None):
             cause = "The system killed the trainer, most often for lack of RAM. Close other programs"
             super().__init__(f"{cause}, or add swap space, then run again.")
         else:
+            last_lines = "\n".join(log.read_text("utf-8", "replace").splitlines()[-LAST_LINES:])
             super().__init__(f"The trainer crashed. Run again, and report this if it recurs:\n{last_lines}")
 
 
-class _Lines:
-    """The whole lines that a growing file has gained."""
-
-    def __init__(self, file: BinaryIO) -> None:
-        self.file, self.unfinished = file, b""
-
-    def read(self) -> list[str]:
-        *lines, self.unfinished = re.split(rb"[\r\n]", self.unfinished + self.file.read())
-        return [line.decode(errors="replace") for line in lines if line.strip()]
-
-
-class _Reader:
-    def __init__(self, log: _Lines, events: _Lines, listener: Listener) -> None:
-        self.log, self.events, self.listener = log, events, listener
-        self.recent: deque[str] = deque(maxlen=12)
-        self.error: str | None = None
-
-    def read(self) -> None:
-        for line in self.events.read():
-            event = {}
-            with suppress(json.JSONDecodeError):  # Cut short by a full disk.
-                event = json.loads(line)
-            self.error = event.get("error", self.error)
-            self.listener(event)
-        # The log quotes the workflow's text, so it gives nothing but a caption for the long waits.
-        for line in self.log.read():
-            if bar := PROGRESS_BAR.match(line):
-                self.listener({"text": f"{bar[1]}: {bar[2]}"})
-            elif not line.startswith("Training: "):
-                self.recent.append(line)
+def _new_events(file: BinaryIO) -> Iterator[Event]:
+    """Those of the whole lines that the file has gained."""
+    *lines, unfinished = file.read().split(b"\n")
+    file.seek(-len(unfinished), os.SEEK_CUR)
+    for line in lines:
+        with suppress(json.JSONDecodeError):  # Empty, or cut short by a full disk.
+            yield from_json(line)
 
 
 def _wait_or_kill(child: subprocess.Popen[bytes]) -> None:

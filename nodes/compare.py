@@ -1,25 +1,34 @@
-"""The node that sets the teacher, an untrained solver and adapters side by side."""
+"""The node that ranks adapters against the user's own settings and the best plain sampler."""
 
+from contextlib import suppress
+from pathlib import PureWindowsPath
 from typing import Any
 
+import comfy.samplers
 import comfy.utils
 import numpy as np
 import torch
 from comfy_api.latest import io
-from torch import Tensor
 
+from ..adapter_file import read_adapter_info
 from ..errors import FewStepError
-from ..evaluation.pictures import comparison_picture, steps_label
+from ..evaluation.judge import Comparison, Judge
+from ..evaluation.metrics import Dino, pixel_features
+from ..evaluation.verdict import verdict
 from ..host.models.families import family_of
+from ..host.models.paper import without_step_input
 from ..host.sampling.adapters import adapter_names, adapter_path, loaded_adapter
-from ..host.sampling.pipeline import LoadedPipeline
-from ..host.sampling.solvers import Solver, untrained_solvers
+from ..host.sampling.prompted import as_trained, prompted_easel
+from ..host.sampling.solvers import Solver
 from ..samplers.schedule import FINEST_STEPS
 from .common import CATEGORY, show_text
 
 NONE = "none"
 ADAPTERS = ("adapter", "adapter_2", "adapter_3")
-MAX_PROMPTS = 16
+MAX_PROMPTS, MAX_PICTURES = 16, 128
+# A model of pictures this small draws so many in no time.
+SMALL_SIDE, SMALL_COUNT = 256, 8
+DOWNLOAD_SECONDS = 60
 
 
 def _adapter_input(name: str) -> io.Input:
@@ -31,28 +40,34 @@ class FewStepCompare(io.ComfyNode):
     @classmethod
     def define_schema(cls) -> io.Schema:
         usual = "0 takes the usual one for the model's family."
+        count = "Pictures in a row. 32 give a verdict. 0 is one for each prompt, and 8 or more if they are small."
+        stock, own = comfy.samplers.KSampler, "Your usual one, for the top row."
         return io.Schema(
             node_id="FewStepCompare",
             display_name="FewStep Compare",
             category=CATEGORY,
-            description="The teacher, its closest untrained solver and up to three adapters, on the same noise.",
+            description="Ranks up to three adapters against your own settings and the best plain sampler.",
             inputs=[
                 io.Model.Input("model", tooltip="The teacher, with your LoRAs and without any few-step adapter."),
                 io.Clip.Input("clip", tooltip="Encodes the prompts."),
                 io.Vae.Input("vae", tooltip="Decodes the pictures."),
                 io.String.Input("prompts", multiline=True, tooltip=f"One a line, up to {MAX_PROMPTS}."),
                 *map(_adapter_input, ADAPTERS),
-                io.Int.Input("steps", default=4, min=1, max=FINEST_STEPS, tooltip="For all but the teacher."),
-                io.Int.Input("teacher_steps", default=32, min=1, max=1000, tooltip="Euler steps of the top row."),
+                io.Int.Input("steps", default=4, min=1, max=FINEST_STEPS, tooltip="For all but the top row."),
+                io.Int.Input("teacher_steps", default=32, min=1, max=1000, tooltip="Your usual steps."),
                 io.Float.Input("cfg", default=0.0, min=0.0, max=30.0, step=0.1, tooltip="0 is the first adapter's."),
                 io.Int.Input("width", default=0, min=0, max=8192, step=16, tooltip=f"In pixels. {usual}"),
                 io.Int.Input("height", default=0, min=0, max=8192, step=16, tooltip=f"In pixels. {usual}"),
                 io.Int.Input(
                     "seed", default=0, min=0, max=2**63, control_after_generate=True, tooltip="Of the first prompt."
                 ),
+                io.Int.Input("count", default=0, min=0, max=MAX_PICTURES, optional=True, tooltip=count),
+                io.String.Input("negative", default="", multiline=True, optional=True, tooltip="Your usual negative."),
+                io.Combo.Input("sampler_name", options=stock.SAMPLERS, default="euler", optional=True, tooltip=own),
+                io.Combo.Input("scheduler", options=stock.SCHEDULERS, default="simple", optional=True, tooltip=own),
             ],
             outputs=[
-                io.Image.Output(display_name="comparison", tooltip="A labelled row for each, with seconds per image."),
+                io.Image.Output(display_name="comparison", tooltip="Your row, then the others from the best down."),
                 io.Image.Output(display_name="images", tooltip="Every picture at full size, row by row."),
             ],
         )
@@ -67,39 +82,45 @@ class FewStepCompare(io.ComfyNode):
     @classmethod
     def execute(
         cls, model: Any, clip: Any, vae: Any, prompts: str, steps: int, teacher_steps: int, cfg: float, width: int,
-        height: int, seed: int, **chosen: str,
+        height: int, seed: int, count: int = 0, negative: str = "", sampler_name: str = "euler",
+        scheduler: str = "simple", **chosen: str,
     ) -> io.NodeOutput:  # fmt: skip
         lines = [line.strip() for line in prompts.splitlines() if line.strip()] or [""]
         if len(lines) > MAX_PROMPTS:
             raise FewStepError(f"prompts: there are {len(lines)}, and {MAX_PROMPTS} fit. For more, use fewstep eval.")
-        if loaded := loaded_adapter(model):
+        if (loaded := loaded_adapter(model)) and not loaded.is_built_in:
             raise FewStepError(f"model already has {loaded.name}. Wire the model from before that loader.")
-        names = dict.fromkeys(chosen[name] for name in ADAPTERS if chosen[name] != NONE)
-        paths, family = [adapter_path(name) for name in names], family_of(model)
+        paths = {name: adapter_path(name) for key in ADAPTERS if (name := chosen[key]) != NONE}
+        family, info = family_of(model), next(map(read_adapter_info, paths.values()), None)
         size = (width or family.resolution, height or family.resolution)
-        pipeline = LoadedPipeline(model, clip, vae, family, size, cfg or None)
-        # Last first: a wrong one fails before any sampling, and the first is left to set the teacher's guidance.
-        for path in reversed(paths):
-            pipeline.use(str(path))
-        solvers = untrained_solvers(model)
-        bar, rows = comfy.utils.ProgressBar(1 + len(solvers) + len(paths)), {}
+        easel = prompted_easel(
+            as_trained(without_step_input(model), info), clip, vae, lines, size=size, steps=teacher_steps, seed=seed,
+            guidance=cfg or (info.default_guidance if info else family.usual_guidance),
+            negative=negative or (info.negative_prompt if info else ""), solver=Solver(sampler_name, scheduler),
+        )  # fmt: skip
+        ways = [way for name, path in paths.items() for way in easel.adapter(path, [steps], _short(name))]
+        count = count or max(len(lines), SMALL_COUNT * (max(size) <= SMALL_SIDE))
+        dino = None
+        with suppress(FewStepError):
+            dino = Dino(None, torch.device("cpu"), DOWNLOAD_SECONDS)
+        judge = Judge(count, count, {"scores": dino or pixel_features}, comfy.utils.ProgressBar(1).update_absolute)
+        comparison = judge.compare(easel.own(), easel.plain, ways, plain_steps=[steps])
+        show_text(None, _ranking(comparison, is_rough=dino is None))
+        sheet = comparison.picture(easel.first_captions(min(count, MAX_PROMPTS)))
+        pictures = [picture for row in (comparison.own, *comparison.ranked()) for picture in row.shown]
+        return io.NodeOutput(torch.from_numpy(np.array(sheet))[None] / 255, torch.stack(pictures) / 255)
 
-        def draw(student: bool, count: int, solver: Solver | None = None) -> tuple[Tensor, str]:
-            # The first call of a model also loads and patches it, which is no part of its time.
-            next(pipeline.generate(student, 1, lines[:1], 1, seed, solver))
-            pictures = torch.stack([batch[0] for batch in pipeline.generate(student, count, lines, 1, seed, solver)])
-            bar.update(1)
-            return pictures, steps_label(f"{pipeline.seconds:.2f} s an image", count)
 
-        teacher, time = draw(False, teacher_steps)
-        rows[f"Teacher\n{time}"] = teacher
-        tried = {solver: draw(False, steps, solver) for solver in solvers}
-        closest = min(tried, key=lambda solver: float((tried[solver][0].float() - teacher).abs().mean()))
-        rows[f"No adapter: {closest}\n{tried[closest][1]}"] = tried[closest][0]
-        for name, path in zip(names, paths, strict=True):
-            pipeline.use(str(path))
-            pictures, time = draw(True, steps)
-            rows[f"{name.removesuffix(path.suffix)}\n{time}"] = pictures
-        show_text(None, "\n".join(label.replace("\n", ": ") for label in rows))
-        sheet = comparison_picture({label: list(row) for label, row in rows.items()}, lines)
-        return io.NodeOutput(torch.from_numpy(np.array(sheet))[None] / 255, torch.cat(list(rows.values())) / 255)
+def _short(name: str) -> str:
+    return name.removesuffix(PureWindowsPath(name).suffix)
+
+
+def _ranking(comparison: Comparison, is_rough: bool) -> str:
+    """The best comes first, since the node shows few lines."""
+    ranked = comparison.ranked()
+    lines = [f"{place}. {row.way}: {comparison.summary(row)}" for place, row in enumerate(ranked, 1)]
+    if is_rough:
+        lines.append("DINOv2 could not be downloaded, so these scores compare pixels, and miss blur.")
+    elif best := next((row for row in ranked if row in comparison.judged), None):
+        lines.append(f"{best.way.name}: {verdict(comparison, best, 'count')}")
+    return "\n".join(lines)

@@ -1,14 +1,17 @@
-"""The nodes that load the demo model and the adapters."""
+"""The nodes that load the demo's and the paper's models, and the adapters."""
 
 import logging
+from pathlib import Path
 from typing import Any, Literal
 
+import folder_paths
 from comfy_api.latest import io
 
 from ..errors import FewStepError
 from ..host.models import cifar10, demo
-from ..host.models.loading import ModelFiles
+from ..host.models.loading import built_in
 from ..host.sampling.adapters import adapter_names, adapter_path, apply_adapter, loaded_adapter
+from ..host.sampling.paper import load_paper_student
 from ..host.sampling.teacher_match import missing_loras
 from .common import CATEGORY, show_text
 
@@ -39,8 +42,36 @@ class FewStepDemoLoader(io.ComfyNode):
 
     @classmethod
     def execute(cls, model: str = "fashion") -> io.NodeOutput:
-        files = ModelFiles.find("demo" if model == "fashion" else model)
-        return io.NodeOutput(files.load_model(), files.load_clip(files.peek_family(False)), files.load_vae())
+        found = built_in("demo" if model == "fashion" else model)
+        assert found is not None
+        return io.NodeOutput(*found.load())
+
+
+class FewStepPaperLoader(io.ComfyNode):
+    @classmethod
+    def define_schema(cls) -> io.Schema:
+        return io.Schema(
+            node_id="FewStepPaperLoader",
+            display_name="FewStep Paper Loader",
+            category=CATEGORY,
+            description="One of the Shortcut paper's own models, which draw at 256x256 with the sd-vae-ft-mse VAE.",
+            inputs=[
+                io.Combo.Input(
+                    "model_name",
+                    options=folder_paths.get_filename_list("diffusion_models"),
+                    tooltip="A file that `fewstep import` wrote, in models/diffusion_models.",
+                )
+            ],
+            outputs=[
+                io.Model.Output(tooltip="For FewStep Shortcut Sampler. It needs no adapter."),
+                io.Clip.Output(tooltip="Takes an ImageNet class's name or number. For CelebA, the empty prompt."),
+            ],
+        )
+
+    @classmethod
+    def execute(cls, model_name: str) -> io.NodeOutput:
+        path = folder_paths.get_full_path_or_raise("diffusion_models", model_name)
+        return io.NodeOutput(*load_paper_student(Path(path)))
 
 
 class AdapterLoader(io.ComfyNode):
@@ -79,6 +110,12 @@ class AdapterLoader(io.ComfyNode):
                     optional=True,
                     tooltip="Stops on a model whose weights are far from the adapter's base. Turn off to try anyway.",
                 ),
+                io.Boolean.Input(
+                    "always_merge",
+                    default=False,
+                    optional=True,
+                    tooltip="On an fp8 or 4-bit model, merges the adapter as Load LoRA does: faster, but less exact.",
+                ),
             ],
             outputs=[io.Model.Output(tooltip="The model with the adapter, for any sampler node.")],
         )
@@ -95,17 +132,26 @@ class AdapterLoader(io.ComfyNode):
 
     @classmethod
     def execute(
-        cls, model: Any, adapter: str, strength: float, guidance: float = 0.0, check_base: bool = True
-    ) -> io.NodeOutput:
+        cls, model: Any, adapter: str, strength: float, guidance: float = 0.0, check_base: bool = True,
+        always_merge: bool = False,
+    ) -> io.NodeOutput:  # fmt: skip
         show_text(adapter, "")
-        patched = apply_adapter(model, adapter_path(adapter), strength, cls.method, guidance or None, check_base)
+        patched = apply_adapter(
+            model, adapter_path(adapter), strength, cls.method, guidance or None, check_base, always_merge
+        )
         loaded = loaded_adapter(patched)
         assert loaded is not None
         text = f"All {loaded.modules} modules matched"
         if loaded.was_merged:
             text = "Already merged into this checkpoint, so its weights are not added again"
+        if loaded.pairs:
+            text += ", and are kept apart from the quantised weights"
+        if loaded.info and loaded.info.for_steps:
+            text += f"\nsteps: trained for {', '.join(map(str, loaded.info.for_steps))}"
         if loaded.info and cls.method == "shortcut":
             text += "\nguidance {:g} to {:g}".format(*loaded.info.guidance)
+        if loaded.info and (learnt := ", ".join(dict.fromkeys(loaded.info.distilled.values()))):
+            text += f"\nHas learnt {learnt}: take those nodes out. Patches of their kind are not applied again."
         if loaded.info and (note := missing_loras(model, loaded.info)):
             text += f"\n{note}"
         logging.info("FewStep: %s: %s", adapter, text)

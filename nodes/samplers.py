@@ -7,7 +7,7 @@ from comfy_api.latest import io
 from torch import Tensor
 
 from ..errors import FewStepError
-from ..host.sampling.any_sampler import NEGATIVE_CURE
+from ..host.sampling.rules import NEGATIVE_CURE, READS_NEGATIVE, leave_out_distilled
 from ..host.sampling.samplers import (
     Latent,
     Spacing,
@@ -17,13 +17,16 @@ from ..host.sampling.samplers import (
     run_sampler,
     takes_jumps,
 )
+from ..host.sampling.student import loaded_adapter
 from ..samplers.schedule import FINEST_STEPS
 from .common import CATEGORY
 
 
 def _step_inputs() -> list[io.Input]:
     return [
-        io.Int.Input("steps", default=4, min=1, max=FINEST_STEPS, tooltip="Model calls. 1 to 4 is the usual range."),
+        io.Int.Input(
+            "steps", default=4, min=1, max=FINEST_STEPS, tooltip="Model calls. The loader shows the trained counts."
+        ),
         io.Float.Input(
             "denoise",
             default=1.0,
@@ -71,7 +74,10 @@ def _schema(node_id: str, title: str, description: str, loader: str, *more: io.I
 
 
 def _require_negative_to_act(model: Any, negative: Any, cfg: float) -> None:
-    patch_reads_it = model.model_options.get("disable_cfg1_optimization", False)
+    options, adapter = dict(model.model_options), loaded_adapter(model)
+    if adapter and adapter.info:
+        leave_out_distilled(options, adapter.info)
+    patch_reads_it = options.get(READS_NEGATIVE, False)
     if negative is None and cfg != 1:
         raise FewStepError("cfg above 1 needs a negative prompt. Connect one, or set cfg to 1.")
     if negative is None and patch_reads_it:
@@ -84,6 +90,11 @@ def _run(
     model: Any, plan: tuple[Any, Tensor], positive: Any, latent: Latent, seed: int, negative: Any, cfg: float = 1.0
 ) -> io.NodeOutput:
     _require_negative_to_act(model, negative, cfg)
+    if len(plan[1]) and plan[1][-1] > 0:
+        raise FewStepError(
+            "This adapter stops before the picture is done, and another model takes the rest. Sample it with KSampler "
+            "(Advanced), or with FewStep Custom Sampler."
+        )
     callback = latent_preview.prepare_callback(model, max(0, len(plan[1]) - 1))
     return io.NodeOutput(run_sampler(model, plan, positive, latent, seed, negative, cfg, callback))
 

@@ -1,160 +1,83 @@
 """The train node. ComfyUI runs nodes in inference mode on shared weights, so training happens in a child process."""
 
-import tempfile
-from functools import partial
-from pathlib import Path
+import asyncio
+from collections.abc import Iterable
 from typing import Any, get_args
 
-import comfy.model_management
-import comfy.utils
-import folder_paths
 import numpy as np
 import torch
 from comfy_api.latest import io
 from comfy_execution.graph_utils import ExecutionBlocker
 from PIL import Image
 
-from ..errors import FewStepError
-from ..files import SNAPSHOTS_NAME
-from ..host.models.workflow import SOCKETS
 from ..host.sampling.adapters import adapter_names
-from ..host.sampling.export import KeyStyle, export_adapter
+from ..host.sampling.export import KeyStyle
 from ..training.config import Task
-from . import train_cache
-from .child import Crash, run_child
-from .common import CATEGORY
-from .train_data import input_folder
-from .train_folder import RunFolder, install_adapter
-from .train_job import NONE, Inputs, job_settings, model_folders, model_names, source_files, wired_teacher
-from .train_status import Status
-from .train_wording import reworded
-
-LOADERS = {
-    "flash": ("FewStepFlashLoader", "FewStep Flash Loader and FewStep Flash Sampler"),
-    "shortcut": ("FewStepShortcutPatch", "FewStep Shortcut Patch and FewStep Shortcut Sampler"),
-}
-# The notes that a check is run for, and so shows first.
-ESTIMATES = ("Estimated time", "Memory", "Disk")
+from . import train_cache, train_queue
+from .common import CATEGORY, running_server
+from .train_job import LOADERS, NONE, Job, model_names
+from .train_runs import NamedRun
+from .train_status import describe
+from .train_turn import Turn
 
 
-def _file_input(name: str, kind: str, tooltip: str) -> io.Input:
-    return io.Combo.Input(name, options=[NONE, *model_names(kind)], default=NONE, optional=True, tooltip=tooltip)
+def _text(name: str, tooltip: str, default: str = "", optional: bool = True, multiline: bool = False) -> io.Input:
+    return io.String.Input(name, default=default, multiline=multiline, optional=optional, tooltip=tooltip)
+
+
+def _count(name: str, most: int, tooltip: str, step: int = 1) -> io.Input:
+    return io.Int.Input(name, default=0, min=0, max=most, step=step, tooltip=f"{tooltip} 0 lets the trainer choose.")
+
+
+def _choice(name: str, options: Iterable[str], tooltip: str, optional: bool = True) -> io.Input:
+    return io.Combo.Input(name, options=list(options), optional=optional, tooltip=tooltip)
+
+
+def _inputs() -> list[io.Input]:
+    """Saved workflows hold their values by position, so new ones come last."""
+    teachers, encoders = model_names("checkpoints", "diffusion_models"), [NONE, *model_names("text_encoders")]
+    no_sampler = "Needed only in a graph with no sampler."
+    return [
+        _choice("model", ["demo", *teachers], "The teacher's file, unless teacher is wired.", optional=False),
+        _choice("method", LOADERS, "Shortcut has a guidance slider. Flash is a plain LoRA.", optional=False),
+        _text("data", "Prompts or captioned pictures in ComfyUI's input folder. Empty for ours.", "demo", False),
+        _text("output_name", "Names the run in output/fewstep and the adapter in models/loras.", "my_adapter", False),
+        _count("steps", 10_000_000, "Training updates."),
+        _count("batch_size", 4096, "Images per update, times any accumulation in config."),
+        _count("resolution", 4096, "Side in pixels.", step=16),
+        _choice("task", get_args(Task), "What conditions the model beside text, in a graph with no sampler."),
+        *(_choice(f"text_encoder{end}", encoders, "For a model file that holds none.") for end in ("", "_2", "_3")),
+        _choice("vae", [NONE, *model_names("vae")], "For a model file that holds none."),
+        _choice("control", [NONE, *model_names("controlnet")], "The ControlNet of a canny or depth task."),
+        _text("config", "More settings as YAML, such as hours: 2.", multiline=True),
+        io.Boolean.Input(
+            "check_only", default=False, optional=True, tooltip="Says the time and memory. Trains nothing."
+        ),
+        io.Model.Input("teacher", optional=True, lazy=True, tooltip="The model as your sampler gets it."),
+        io.Clip.Input("teacher_clip", optional=True, lazy=True, tooltip=no_sampler),
+        io.Vae.Input("teacher_vae", optional=True, lazy=True, tooltip=no_sampler),
+        _text("prompts", "One prompt a line. When filled, it replaces data.", multiline=True),
+        _choice("init", [NONE, *adapter_names()], "An adapter to start from: yours, or a LoRA such as Lightning."),
+        _text("validation_prompts", "One a line, for the previews and the scores. Not trained on.", multiline=True),
+        _choice("export", [NONE, *get_args(KeyStyle)], "Also writes a Flash adapter for other programs."),
+        _text("sampler", "The id or title of the sampler to learn from, if the graph has several."),
+        _text("prompt_input", "Where training's prompts go, as node.input, if the graph leaves a choice."),
+        _text("for_steps", "The step counts that you will sample with, such as 4 or 2, 4."),
+    ]
 
 
 class FewStepTrain(io.ComfyNode):
     @classmethod
     def define_schema(cls) -> io.Schema:
-        usual = "0 takes the default for the model's family."
-        encoder = "A text encoder file, if the model file holds none."
         return io.Schema(
             node_id="FewStepTrain",
             display_name="FewStep Train",
             category=CATEGORY,
-            description="Distils a model into a few-step adapter. Cancel saves, and queueing again resumes.",
+            description="Distils a model into a few-step adapter. It trains last, and gives way to all that you queue.",
             is_output_node=True,
-            inputs=[
-                io.Combo.Input(
-                    "model",
-                    options=["demo", *model_names("checkpoints", "diffusion_models")],
-                    tooltip="The teacher: a checkpoint, or a diffusion model file. Not used when teacher is wired.",
-                ),
-                io.Combo.Input(
-                    "method",
-                    options=["shortcut", "flash"],
-                    tooltip="Shortcut has any step count and a guidance slider. Flash is a plain LoRA.",
-                ),
-                io.String.Input(
-                    "data",
-                    default="demo",
-                    tooltip="In ComfyUI's input folder: captioned images, tar shards, or prompts. "
-                    "Empty for the pack's own prompts.",
-                ),
-                io.String.Input(
-                    "output_name",
-                    default="my_adapter",
-                    tooltip="Names the run in output/fewstep and the adapter in models/loras. The same name resumes.",
-                ),
-                io.Int.Input("steps", default=0, min=0, max=10_000_000, tooltip=f"Training updates. {usual}"),
-                io.Int.Input(
-                    "batch_size",
-                    default=0,
-                    min=0,
-                    max=4096,
-                    tooltip=f"Images per update, times any accumulation in config. {usual}",
-                ),
-                io.Int.Input("resolution", default=0, min=0, max=4096, step=16, tooltip=f"Side in pixels. {usual}"),
-                io.Combo.Input(
-                    "task",
-                    options=list(get_args(Task)),
-                    optional=True,
-                    tooltip="What conditions the model beside text.",
-                ),
-                _file_input("text_encoder", "text_encoders", encoder),
-                _file_input("text_encoder_2", "text_encoders", encoder),
-                _file_input("text_encoder_3", "text_encoders", encoder),
-                _file_input("vae", "vae", "The VAE file, if the model file holds none."),
-                _file_input("control", "controlnet", "The ControlNet or T2I-Adapter of a canny or depth task."),
-                io.String.Input(
-                    "config",
-                    default="",
-                    multiline=True,
-                    optional=True,
-                    tooltip="More settings as YAML, such as lr: 1e-4.",
-                ),
-                io.Boolean.Input(
-                    "check_only",
-                    default=False,
-                    optional=True,
-                    tooltip="Checks the model and the data, and measures time and memory. Trains nothing.",
-                ),
-                io.Model.Input(
-                    "teacher",
-                    optional=True,
-                    lazy=True,
-                    tooltip="The model as your sampler gets it, after any LoRAs, merges and ModelSampling nodes.",
-                ),
-                io.Clip.Input(
-                    "teacher_clip",
-                    optional=True,
-                    lazy=True,
-                    tooltip="The CLIP as your prompts get it. Without it, the text_encoder files or the checkpoint's.",
-                ),
-                io.Vae.Input(
-                    "teacher_vae", optional=True, lazy=True, tooltip="Without it, the vae file or the checkpoint's."
-                ),
-                io.String.Input(
-                    "prompts",
-                    default="",
-                    multiline=True,
-                    optional=True,
-                    tooltip="One prompt a line. When filled, it replaces data.",
-                ),
-                io.Combo.Input(
-                    "init",
-                    options=[NONE, *adapter_names()],
-                    default=NONE,
-                    optional=True,
-                    tooltip="An adapter to start from: one of yours, or a LoRA such as DMD2, Lightning or LCM.",
-                ),
-                io.String.Input(
-                    "validation_prompts",
-                    default="",
-                    multiline=True,
-                    optional=True,
-                    tooltip="One prompt a line, for the previews and the scores. They are not trained on.",
-                ),
-                io.Combo.Input(
-                    "export",
-                    options=[NONE, *get_args(KeyStyle)],
-                    default=NONE,
-                    optional=True,
-                    tooltip="Also writes a Flash adapter for other programs: kohya is for Forge and A1111.",
-                ),
-            ],
+            inputs=_inputs(),
             outputs=[
-                io.Custom("COMBO").Output(
-                    display_name="adapter", tooltip="Its name in models/loras, for a FewStep loader."
-                ),
+                io.Custom("COMBO").Output(display_name="adapter", tooltip="Its name, for a FewStep loader."),
                 io.Image.Output(display_name="comparison", tooltip="Teacher and student on the same seeds."),
             ],
             hidden=[io.Hidden.unique_id, io.Hidden.prompt, io.Hidden.extra_pnginfo],
@@ -170,115 +93,22 @@ class FewStepTrain(io.ComfyNode):
         return []
 
     @classmethod
-    def execute(cls, **values: Any) -> io.NodeOutput:
-        inputs, hidden = Inputs(**{name: value for name, value in values.items() if name not in SOCKETS}), cls.hidden
-        status = Status(hidden.unique_id, ((hidden.extra_pnginfo or {}).get("workflow") or {}).get("id"))
-        status.show("Starting the trainer")
-        run = None
-        try:
-            run = RunFolder(inputs.output_name)
-            _require_loaders_fit(inputs.method, hidden.unique_id, hidden.prompt or {})
-            graph = wired_teacher(hidden.unique_id, hidden.prompt or {})
-            with tempfile.TemporaryDirectory() as scratch:
-                settings = job_settings(inputs, run, Path(scratch), graph)
-                if inputs.check_only:
-                    return _check(settings, run, status)
-                return _train(settings, source_files(settings, Path(scratch)), run, status, inputs.export)
-        except comfy.model_management.InterruptProcessingException:
-            if run and not inputs.check_only:
-                _offer_snapshot(run, status)
-            status.show(f"Cancelled. {'' if inputs.check_only else _last_save(run)}", "stopped")
-            raise
-        except Exception as error:
-            message = reworded(str(error))
-            if isinstance(error, Crash) and not inputs.check_only:
-                message += f"\n{_last_save(run)}"
-            status.show(message, "failed")
-            if isinstance(error, FewStepError):
-                raise FewStepError(message) from None
-            raise
-
-
-def _require_loaders_fit(method: str, node_id: str, graph: dict[str, Any]) -> None:
-    """The loader would refuse the adapter too, but only after the training."""
-    fed = {node["class_type"] for node in graph.values() if node["inputs"].get("adapter") == [node_id, 0]}
-    for other, (loader, _) in LOADERS.items():
-        if other != method and loader in fed:
-            raise FewStepError(
-                f"method is {method}, but the adapter is wired to the loader for {other}. "
-                f"Set method to {other}, or sample with {LOADERS[method][1]}."
-            )
-
-
-def _last_save(run: RunFolder | None) -> str:
-    step = run and run.saved_run().get("step")
-    return f"Saved at step {step}. Run again to resume." if step else "No step was saved yet."
-
-
-def _offer_snapshot(run: RunFolder, status: Status) -> None:
-    names = [name for name in adapter_names() if name.startswith(f"{SNAPSHOTS_NAME}/{run.name}/")]
-    if names:
-        status.adapter = max(names)
-        status.notes.insert(0, f"The FewStep loaders list the adapter so far as {status.adapter}")
-
-
-def _run_trainer(
-    settings: dict[str, Any], options: list[str], log: Path | None, run: RunFolder, status: Status
-) -> None:
-    if "data" not in settings:
-        status.notes.append("Using the pack's built-in prompts.")
-    comfy.model_management.unload_all_models()
-    comfy.model_management.soft_empty_cache()
-    run_child(
-        {"settings": settings, "inputs": str(input_folder()), "model_folders": model_folders()},
-        ["--comfyui", str(Path(folder_paths.__file__).resolve().parent), *options],
-        log,
-        partial(status.follow, run, comfy.utils.ProgressBar(1)),
-        comfy.model_management.throw_exception_if_processing_interrupted,
-    )
-
-
-def _check(settings: dict[str, Any], run: RunFolder, status: Status) -> io.NodeOutput:
-    _run_trainer(settings, ["--dry-run"], None, run, status)
-    status.notes.sort(key=lambda note: not note.startswith(ESTIMATES))
-    status.show("The check passed. Turn check_only off to train.", "done")
-    return io.NodeOutput(ExecutionBlocker(None), ExecutionBlocker(None), ui=status.as_ui())
-
-
-def _train(settings: dict[str, Any], reads: list[Path], run: RunFolder, status: Status, export: Any) -> io.NodeOutput:
-    sources, is_new = train_cache.stamps(reads), not run.path.exists()
-    run.path.mkdir(parents=True, exist_ok=True)
-    try:
-        _run_trainer(settings, [], run.log, run, status)
-    except (FewStepError, comfy.model_management.InterruptProcessingException) as error:
-        # After a crash, the log is all that there is to go by.
-        if is_new and not isinstance(error, Crash):
-            run.remove_if_bare()
-        raise
-    adapter = install_adapter(run.adapter, run.name)
-    made = [adapter, run.adapter, run.report]
-    if export != NONE:
-        made.append(_export(run, adapter, export, status))
-    if run.is_scored():
-        train_cache.remember(run.name, sources | train_cache.stamps(made))
-    else:
-        train_cache.forget(run.name)
-    comparison = ExecutionBlocker(None)
-    if run.comparison.exists():
-        comparison = torch.from_numpy(np.array(Image.open(run.comparison)))[None] / 255
-    status.adapter, status.report = adapter.name, run.name if run.report.exists() else None
-    status.notes.sort(key=lambda note: not note.startswith("Verdict"))
-    status.show(f"Saved as loras/{adapter.name}", "done")
-    return io.NodeOutput(adapter.name, comparison, ui=status.as_ui())
-
-
-def _export(run: RunFolder, adapter: Path, style: KeyStyle, status: Status) -> Path:
-    """Named after the installed adapter, so a later one replaces no earlier export."""
-    path = run.path / f"{adapter.stem}_{style}.safetensors"
-    try:
-        path.unlink(missing_ok=True)
-        export_adapter(run.adapter, style, path)
-        status.notes.insert(0, reworded(f"Exported as {path}"))
-    except (FewStepError, OSError) as error:
-        status.warnings.append(reworded(f"The adapter is saved, but its export failed. {error}"))
-    return path
+    async def execute(cls, **values: Any) -> io.NodeOutput:
+        # ComfyUI comes back to a waiting node once nothing else can run, so the graph's own pictures come first.
+        await asyncio.sleep(0.1)
+        job = Job.of(cls.hidden.prompt or {}, cls.hidden.unique_id, values)
+        run, workflow = NamedRun(job.output_name), (cls.hidden.extra_pnginfo or {}).get("workflow") or {}
+        if job.is_wired("output_name"):
+            running_server().send_sync("fewstep.name", [workflow.get("id"), job.node_id, run.name])
+        if not (workflow or job.check_only or train_queue.has_given_way()):
+            run.set_hold(None)  # A script has no Resume to press.
+        adapter, comparison = None, ExecutionBlocker(None)
+        if job.check_only or not (run.held or train_queue.is_waiting(run.name)):
+            adapter = Turn(job, run, has_panel=bool(workflow)).take()
+        if not (job.check_only or adapter and run.state().is_scored):
+            train_cache.forget(run.name)
+        if adapter and run.picture.exists():
+            comparison = torch.from_numpy(np.array(Image.open(run.picture)))[None] / 255
+        if run.held == "stopped" and not job.check_only:
+            adapter = run.keep_newest()
+        return io.NodeOutput(adapter or ExecutionBlocker(None), comparison, ui={"fewstep": [describe(run)]})

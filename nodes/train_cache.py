@@ -15,8 +15,8 @@ _results: dict[str, Stamps] = {}
 _changes: Counter[str] = Counter()
 
 
-def stamps(paths: Iterable[Path]) -> Stamps:
-    return {path: _stamp(path) for path in paths}
+def stamps(paths: Iterable[Path | str]) -> Stamps:
+    return {path: _stamp(path) for path in map(Path, paths)}
 
 
 def remember(name: str, files: Stamps) -> None:

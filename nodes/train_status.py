@@ -1,56 +1,85 @@
-"""What the train node shows. web/train.js draws it, always as plain text."""
+"""A run's state, from its folder, the queue and its trainer's events. web/panel.js draws it, always as plain text."""
 
-from dataclasses import asdict, dataclass, field
-from typing import Any, Literal
+from dataclasses import dataclass, field
+from datetime import timedelta
+from typing import Any
 
-import comfy.utils
+from ..run.events import Done, Event, Failed, Note, Progress
+from ..run.folder import RunState
+from .train_queue import is_waiting
+from .train_runs import NamedRun
 
-from .common import running_server
-from .train_folder import RunFolder
-from .train_wording import reworded
-
-STATUS_EVENT = "fewstep.train"
-PREVIEW_SIDE = 1024
-MAX_MESSAGES = 20
+MAX_NOTES = 30
 MAX_CHARACTERS = 4000
-# The node says these in its own way.
-CLOSING_NOTES = ("Adapter: ", "Report: ", "Dry run: ")
-
-State = Literal["working", "done", "stopped", "failed"]
 
 
 @dataclass
-class Status:
-    node: str
-    workflow: str | None
-    """The front end's id of the workflow, since the user may have turned to another."""
-    state: State = "working"
-    headline: str = ""
-    warnings: list[str] = field(default_factory=list)
-    notes: list[str] = field(default_factory=list)
-    report: str | None = None
-    """The name of the run, once it has a report."""
-    adapter: str | None = None
+class Attempt:
+    """What the node's last execution adds to a run's folder."""
 
-    def show(self, headline: str, state: State = "working") -> None:
-        self.headline, self.state = headline[:MAX_CHARACTERS], state
-        if server := running_server():
-            server.send_sync(STATUS_EVENT, asdict(self))
+    is_active: bool = True
+    is_check: bool = False
+    progress: Progress = Progress("Starting the trainer")
+    notes: list[Note] = field(default_factory=list)
+    end: Done | Failed | None = None
 
-    def follow(self, run: RunFolder, bar: comfy.utils.ProgressBar, event: dict[str, Any]) -> None:
-        """Takes in one of the trainer's events."""
-        for kind, kept in (("warning", self.warnings), ("note", self.notes)):
-            if kind in event and not event[kind].startswith(CLOSING_NOTES):
-                kept.append(reworded(event[kind]).strip()[:MAX_CHARACTERS])
-                # The first tell of the data and the plan, so the middle ones make room.
-                if len(kept) > MAX_MESSAGES:
-                    del kept[MAX_MESSAGES // 2]
-        is_last_step = "step" in event and event["step"] == event["steps"]
-        self.show("Writing the report" if is_last_step else event.get("text", self.headline))
-        if "step" in event:
-            picture = run.preview(event["step"]) if "preview" in event else None
-            bar.update_absolute(event["step"], event["steps"], ("JPEG", picture, PREVIEW_SIDE) if picture else None)
+    def follow(self, event: Event) -> None:
+        if isinstance(event, Progress):
+            self.progress = event
+        elif isinstance(event, Note):
+            self.notes.append(Note(event.text.strip()[:MAX_CHARACTERS], event.is_warning))
+            # The first tell of the data and the plan, so the middle ones make room.
+            if len(self.notes) > MAX_NOTES:
+                del self.notes[MAX_NOTES // 2]
+        else:
+            self.end = event
 
-    def as_ui(self) -> dict[str, Any]:
-        """ComfyUI keeps this with the node's result, and sends it again when it reuses that."""
-        return {"fewstep": [asdict(self)]}
+
+attempts: dict[str, Attempt] = {}
+
+
+def describe(run: NamedRun) -> dict[str, Any]:
+    saved, attempt = run.state(), attempts.get(run.name, Attempt(is_active=False))
+    state, headline = _state(run, saved, attempt)
+    newest, previews = run.newest_adapter(), run.previews()
+    picture = run.picture if saved.is_finished and run.picture.exists() else previews[-1] if previews else None
+    return {
+        "name": run.name,
+        "state": state,
+        "headline": headline[:MAX_CHARACTERS],
+        "detail": attempt.progress.detail if state in ("training", "finished") else None,
+        "culprit": attempt.end.node if isinstance(attempt.end, Failed) else None,
+        "verdict": saved.verdict if state == "finished" else None,
+        "has_report": run.report.exists(),
+        "adapter": newest and newest.name,
+        "picture": picture and [picture.relative_to(run.path).as_posix(), picture.stat().st_mtime],
+        "warnings": [note.text for note in attempt.notes if note.is_warning],
+        "notes": [note.text for note in attempt.notes if not note.is_warning],
+    }
+
+
+def _state(run: NamedRun, saved: RunState, attempt: Attempt) -> tuple[str, str]:
+    place = f"Saved at step {saved.step} of {saved.settings['steps']}." if saved.step else "No step is saved yet."
+    if attempt.is_active:
+        return "checking" if attempt.is_check else "training", _progress_text(attempt.progress)
+    if saved.is_running:
+        return "elsewhere", f"Training in another process. {place}"
+    if is_waiting(run.name):
+        return "waiting", f"Other work goes first, and then training goes on. {place}"
+    if isinstance(attempt.end, Failed):
+        return "failed", f"{attempt.end.cure}\n{place}" if saved.step else attempt.end.cure
+    if attempt.is_check and attempt.end:
+        return "checked", "The check passed. Turn check_only off to train."
+    if run.held:
+        return run.held, f"{run.held.title()}. {place} Only Resume goes on."
+    if saved.is_finished:
+        return "finished", f"Finished after {saved.step} steps."
+    if run.has_save:
+        return "interrupted", f"Interrupted. {place} Resume or Run goes on."
+    return "new", "Not started. Press Run to train."
+
+
+def _progress_text(progress: Progress) -> str:
+    count = f": {progress.done} of {progress.total}" if progress.total else f": {progress.done}" * bool(progress.done)
+    left = f", {timedelta(seconds=round(progress.seconds_left))} left" if progress.seconds_left else ""
+    return progress.phase + count + left

@@ -58,13 +58,12 @@ class RowStreams:
 
 @dataclass(frozen=True)
 class Streams:
-    """The streams of one process of a training run."""
+    """The streams of a training run, the same in each of its processes."""
 
     seed: int
-    process_index: int = 0
 
     def __call__(self, purpose: str, number: int) -> Stream:
-        return Stream(purpose, self.seed, self.process_index, number)
+        return Stream(purpose, self.seed, 0, number)  # The zero keeps the draws of saved runs.
 
 
 class ImageNoise:

@@ -1,5 +1,6 @@
 """Where a student's steps lie, and the level at which it is called. An adapter carries the one it was trained with."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
@@ -9,12 +10,24 @@ from .schedule import FINEST_STEPS, Schedule, even_positions, per_row
 
 # Above this sigma the data is under 1% of the input's variance, so a step that stops there has decided almost nothing.
 HIGHEST_STOP = 10.0
+# Up to this count a student must draw a whole picture in one call, and needs more help.
+FEWEST_STEPS = 2
 # An epsilon model's error in the picture is sigma times its error in the noise, so its reach is limited to this sigma.
-EPSILON_REACH = 4.0
+EPSILON_REACH, FEWEST_STEPS_REACH = 8.0, 4.0
+# The top of SD1.5's and SDXL's schedule. A Flash student that starts no higher needs no placement.
+USUAL_TOP = 14.62
+# Shortens the last steps, in which the finest detail forms.
+WARP = 1.45
+USUAL_COUNT = 4
 # A jump that stops early leaves noise that hides some error, so its reach grows by this multiple of the sigma there.
 REACH_PER_SIGMA_LEFT = 1.5
 # A Flash student knows only its level, and would take a later step near its reach for the first, and add contrast.
 FLASH_CEILING_OVER_REACH = 0.5
+
+
+def main_count(counts: Sequence[int]) -> int:
+    """Of the trained step counts, the one by which an adapter is watched, judged and first sampled."""
+    return min(counts, key=lambda count: abs(count - USUAL_COUNT), default=USUAL_COUNT)
 
 
 @dataclass(frozen=True)
@@ -27,25 +40,43 @@ class Placement:
     """The highest sigma at which the student is called for a jump to the end."""
     ceiling: float = 1.0
     """The highest position of the second step."""
+    warp: float = 1.0
+    """The power to which even positions are raised."""
+    shared_first: int = FINEST_STEPS
+    """Higher counts take the first jump of this one. It decides the overall colour, and must be a trained one."""
 
     @classmethod
-    def for_model(cls, schedule: Schedule, predicts_noise: bool, hears_the_jump: bool = True) -> "Placement":
-        if schedule.is_flow:
-            return cls()
+    def for_model(
+        cls, schedule: Schedule, predicts_noise: bool, hears_the_jump: bool = True, counts: Sequence[int] = ()
+    ) -> "Placement":
+        """`counts` are those that it is trained for. Left out, any."""
 
         def position_of(sigma: float) -> float:
             return min(1.0, float(schedule.position(schedule.to_level(torch.tensor(sigma)))))
 
-        if not predicts_noise:
-            return cls(position_of(HIGHEST_STOP))
-        ceiling = 1.0 if hears_the_jump else position_of(FLASH_CEILING_OVER_REACH * EPSILON_REACH)
-        return cls(position_of(HIGHEST_STOP), EPSILON_REACH, ceiling)
+        if schedule.is_flow:
+            return cls()
+        top = position_of(HIGHEST_STOP)
+        if min(counts, default=1) <= FEWEST_STEPS:
+            if not predicts_noise:
+                return cls(top)
+            ceiling = 1.0 if hears_the_jump else position_of(FLASH_CEILING_OVER_REACH * FEWEST_STEPS_REACH)
+            return cls(top, FEWEST_STEPS_REACH, ceiling)
+        if hears_the_jump:
+            return cls(top, EPSILON_REACH if predicts_noise else None, warp=WARP, shared_first=max(counts))
+        return cls(position_of(USUAL_TOP), USUAL_TOP) if predicts_noise and position_of(USUAL_TOP) < 1 else cls()
 
     def position(self, remaining: Tensor, steps: Tensor, denoise: Tensor) -> Tensor:
-        """Where a sampling of `steps` steps stands with `remaining` to go. `top` rises to 1 at the finest count."""
-        top = self.top + (1 - self.top) * ((steps - 1) / (FINEST_STEPS - 1)).clamp(max=1)
+        """Where a sampling of `steps` steps stands with `remaining` to go. At the finest count they are even."""
+        is_whole = (denoise >= 1) & (steps < FINEST_STEPS)
+        warp, first = (
+            torch.where(is_whole, self.warp, 1),
+            torch.where(is_whole, steps.clamp(max=self.shared_first), steps),
+        )
+        top = self.top + (1 - self.top) * ((first - 1) / (FINEST_STEPS - 1)).clamp(max=1)
+        top = top * torch.where(first < steps, (1 - 1 / first) / (1 - 1 / steps), 1) ** warp
         top = torch.minimum(top, self.ceiling * steps / (steps - 1))
-        return torch.where(remaining >= steps, denoise, torch.minimum(top, denoise) * remaining / steps)
+        return torch.where(remaining >= steps, denoise, torch.minimum(top, denoise) * (remaining / steps) ** warp)
 
     def positions(self, steps: int, denoise: float = 1.0) -> Tensor:
         remaining = (even_positions(steps) * steps).round()

@@ -5,15 +5,19 @@ from itertools import pairwise
 
 from torch import Tensor
 
+from .corrections import corrected
 from .schedule import add_noise
 
 Predict = Callable[[Tensor, Tensor, Tensor], Tensor]
 
 
-def sample_shortcut(predict: Predict, x: Tensor, levels: Tensor) -> Tensor:
+def sample_shortcut(predict: Predict, x: Tensor, levels: Tensor, corrections: Tensor | None = None) -> Tensor:
     """One jump per step, x - d g with g = (x - data) / s. For a model that ignores the jump, this is Euler."""
-    for level, next_level in pairwise(levels):
-        data = predict(x, level, next_level)
+    data = None
+    for step, (level, next_level) in enumerate(pairwise(levels)):
+        before, data = data, predict(x, level, next_level)
+        if corrections is not None:
+            data = corrected(data, before, corrections[step])
         x = data + float(next_level / level) * (x - data)
     return x
 

@@ -43,15 +43,12 @@ class ComfyServer:
             port = probe.getsockname()[1]
         self.base, self.url, self.log = base, f"http://127.0.0.1:{port}", base / "server.log"
         self.opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
-        with self.log.open("wb") as log:
-            self.process = subprocess.Popen(
-                [*command, "--listen", "127.0.0.1", "--port", str(port)],
-                stdout=log,
-                stderr=log,
-                env=os.environ | (environment or {}),
-            )
+        self.command = [*command, "--listen", "127.0.0.1", "--port", str(port)]
+        self.environment = os.environ | (environment or {})
 
     def __enter__(self) -> Any:
+        with self.log.open("wb") as log:
+            self.process = subprocess.Popen(self.command, stdout=log, stderr=log, env=self.environment)
         deadline = time.monotonic() + 300
         while self.process.poll() is None and time.monotonic() < deadline:
             try:

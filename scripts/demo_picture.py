@@ -7,18 +7,16 @@ import pack
 
 
 def draw(adapter: str, path: Path) -> None:
+    from built_in import easel_of, pictures, student
     from fewstep.evaluation.pictures import comparison_picture, steps_label
     from fewstep.host.models.demo import CLASSES
-    from fewstep.host.models.loading import ModelFiles
-    from fewstep.host.sampling.pipeline import Pipeline
+    from fewstep.host.sampling.solvers import EULER
 
-    shortcut, flash = (Pipeline(ModelFiles.find("demo"), name) for name in (adapter, "demo_flash.safetensors"))
-    samplers = [("Teacher", shortcut, (32, 1, 4)), ("Shortcut", shortcut, (1, 2, 4)), ("Flash", flash, (1, 4))]
-    rows = {
-        steps_label(who, steps): [batch[0] for batch in pipeline.generate(who != "Teacher", steps, CLASSES, 1, 0)]
-        for who, pipeline, counts in samplers
-        for steps in counts
-    }
+    easel = easel_of("demo", CLASSES)
+    ways = {("Teacher", steps): easel.solver(EULER, steps) for steps in (32, 1, 4)}
+    ways |= {("Shortcut", steps): student(easel, Path(adapter).resolve(), steps) for steps in (1, 2, 4)}
+    ways |= {("Flash", steps): student(easel, "demo_flash.safetensors", steps) for steps in (1, 4)}
+    rows = {steps_label(*label): list(pictures(way, len(CLASSES))) for label, way in ways.items()}
     comparison_picture(rows, CLASSES).save(path)
 
 

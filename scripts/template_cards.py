@@ -6,6 +6,7 @@ A demo that needs no training shows its own output. Any other template shows a d
 import argparse
 import json
 import re
+import shutil
 import sys
 import tempfile
 import textwrap
@@ -26,15 +27,6 @@ def can_run(name: str, workflow: Workflow) -> bool:
     nodes = executable_graph(workflow).values()
     adapters = [node["inputs"]["adapter"] for node in nodes if "adapter" in node["inputs"]]
     return name.startswith("demo_") and all((PACK / "demo" / str(adapter)).is_file() for adapter in adapters)
-
-
-def draw_doodle(path: Path) -> None:
-    """The input of the demo that takes the user's picture."""
-    picture = Image.new("RGB", (400, 400))
-    pen = ImageDraw.Draw(picture)
-    pen.arc((120, 50, 280, 290), 180, 360, "#ccc", 22)
-    pen.polygon([(60, 165), (340, 165), (375, 350), (25, 350)], "#bbb")
-    picture.save(path)
 
 
 def contact_sheet(paths: list[Path]) -> Image.Image:
@@ -89,7 +81,7 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as folder:
         base = Path(folder)
         (base / "input").mkdir()
-        draw_doodle(base / "input/example.png")
+        shutil.copy(arguments.comfyui / "input/example.png", base / "input")
         with ComfyServer(server_command(sys.executable, arguments.comfyui, base, has_gpu=False), base) as server:
             for path in paths:
                 workflow = json.loads(path.read_text(encoding="utf-8"))

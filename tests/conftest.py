@@ -1,5 +1,9 @@
+import gc
 import logging
+import shutil
 import sys
+from contextlib import ExitStack
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -9,6 +13,17 @@ sys.path.append(str(Path(__file__).resolve().parent.parent / "scripts"))
 
 def pytest_addoption(parser):
     parser.addoption("--comfyui", type=Path, help="the ComfyUI to test against")
+    parser.addoption("--full", action="store_true", help="also run the tests that are marked slow")
+
+
+def pytest_collection_modifyitems(config, items):
+    if not config.getoption("--full"):
+        items[:] = [item for item in items if not item.get_closest_marker("slow")]
+
+
+def pytest_collection_finish():
+    # A run collects garbage several times, and would otherwise walk every library that the tests import.
+    gc.freeze()
 
 
 def pytest_configure(config):
@@ -41,31 +56,62 @@ def sd15_checkpoint(server):
     return tiny.write_sd15_checkpoint(server.folder("models/checkpoints") / "random_sd15.safetensors")
 
 
-@pytest.fixture
-def make_training(tmp_path):
-    """Assembles the real training parts around a tiny model."""
+@pytest.fixture(scope="module")
+def models(tmp_path_factory):
+    """ComfyUI's model folders, with a stand-in checkpoint for each tiny model."""
+    import folder_paths
     import tiny
-    import torch
-    from fewstep.host.training.assembly import assemble
-    from fewstep.host.training.base import load_base
-    from fewstep.host.training.batches import open_dataset
-    from fewstep.host.training.plan import plan_run
-    from fewstep.host.training.run import make_accelerator
+
+    root = tmp_path_factory.mktemp("models")
+    with pytest.MonkeyPatch.context() as patch:
+        for kind in ("checkpoints", "diffusion_models", "text_encoders", "vae", "loras", "embeddings", "controlnet"):
+            (root / kind).mkdir()
+            patch.setitem(folder_paths.folder_names_and_paths, kind, ([str(root / kind)], {".safetensors"}))
+        patch.setattr(folder_paths, "cached_filename_list_", lambda _: None)
+        patch.setattr(folder_paths, "filename_list_cache", {})
+        for name in tiny.MODELS:
+            tiny.write_stand_in(name, root / "checkpoints")
+        yield root
+    shutil.rmtree(root)
+
+
+@pytest.fixture
+def unreported(monkeypatch):
+    """For tests of all that comes before the report, which is most of a short run's time."""
+    monkeypatch.setattr("fewstep.run.run.finish", lambda *_: None)
+
+
+@pytest.fixture
+def open_training(tmp_path, monkeypatch):
+    """Opens a run with the real builder. A checkpoint that `tiny.write_stand_in` wrote loads as that tiny model."""
+    import comfy.sd
+    import tiny
+    from fewstep.run.opening import open_run
     from fewstep.training.config_file import build_config
 
-    def make(name, on=None, **settings):
-        prompts = tmp_path / "prompts.txt"
-        prompts.write_text("bag\nankle boot\n")
-        values = {"method": "shortcut", "model": "demo", "data": str(prompts), "output": str(tmp_path), "batch_size": 2}
-        values |= {"accumulation": 1}
-        values |= {"precision": "fp32", "fp8_base": False, "rank": 4, "teacher_steps": 3}
-        values |= {} if settings.get("targets") == "paper" else {"adversarial": 0, "dmd": 0}
-        files = tiny.Files(name)
-        values |= {"resolution": tiny.side(name), "frames": 5 if name.startswith("wan") else 1}
-        accelerator, plan = make_accelerator(), plan_run(build_config(values | settings), files)
-        base = load_base(plan, torch.device(on or accelerator.device))
-        dataset = open_dataset(plan.config, base, tmp_path / "cache.sqlite")
-        dataset.encode(base.encoder)
-        return assemble(plan, base, dataset, accelerator)
+    usual = comfy.sd.load_checkpoint_guess_config
+    monkeypatch.setattr(comfy.sd, "load_checkpoint_guess_config", partial(tiny.load_checkpoint, usual))
+    (tmp_path / "prompts.txt").write_text("bag\nankle boot\n")
+
+    def open_with(**settings):
+        values = {"method": "shortcut", "data": str(tmp_path / "prompts.txt"), "output": str(tmp_path)}
+        values |= {"batch_size": 2, "accumulation": 1, "precision": "fp32", "rank": 4, "teacher_steps": 3}
+        values |= {"check_teacher": False} | (
+            {} if settings.get("targets") == "paper" else {"adversarial": 0, "dmd": 0}
+        )
+        return runs.enter_context(open_run(build_config(values | settings)))
+
+    with ExitStack() as runs:
+        yield open_with
+
+
+@pytest.fixture
+def make_training(open_training, tmp_path):
+    """A run on a tiny model of one of `tiny.MODELS`."""
+    import tiny
+
+    def make(name, **settings):
+        values = {"model": str(tiny.write_stand_in(name, tmp_path)), "resolution": tiny.side(name)}
+        return open_training(**values | ({"frames": 5} if name.startswith("wan") else {}) | settings)
 
     return make

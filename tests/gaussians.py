@@ -9,7 +9,7 @@ from fewstep.samplers.noise import Stream, Streams
 from fewstep.samplers.placement import Placement
 from fewstep.samplers.schedule import Schedule, per_row, pure_noise
 from fewstep.training.config_file import build_config
-from fewstep.training.contract import Batch
+from fewstep.training.contract import Batch, TeacherPath
 from fewstep.training.objectives import build_objective
 
 LINEAR = Schedule.from_sigmas(torch.arange(1, 1001) / 1000, is_flow=True)
@@ -24,10 +24,16 @@ class Gaussians:
 
     takes_guidance = False
 
-    def __init__(self, device="cpu", schedule=LINEAR):
+    def __init__(self, device="cpu", schedule=LINEAR, span=(1, 0)):
         self.schedule, self.placement = schedule, Placement.for_model(schedule, predicts_noise=not schedule.is_flow)
         self.device, self.rows, self.calls = torch.device(device), Counter(), Counter()
         self.offsets = {role: torch.nn.Parameter(torch.zeros(1, device=device)) for role in ("student", "critic")}
+
+        self.path = TeacherPath(schedule.level(torch.linspace(*span, 33)))
+
+    def start(self, noise, conditions):
+        top = self.path.levels[:1]
+        return pure_noise(noise, top) if top > 0.93 else self.exact_state(noise, top)
 
     def velocity(self, role, x, level, conditions, guidance=None, jump=None):
         self.rows[role] += len(x)
@@ -47,7 +53,7 @@ class Gaussians:
 
     def features(self, x, level, conditions):
         self.calls["features"] += 1
-        return [torch.cat([x, torch.ones_like(x)], dim=1)[:, :, None]]
+        return [torch.cat([x, x.sin(), x.cos(), (2 * x).cos()], dim=1)[:, :, None]]
 
     def trainable(self, role):
         return {"offset": self.offsets[role]}

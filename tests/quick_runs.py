@@ -10,6 +10,8 @@ QUICK = {
     "rank": 4, "teacher_steps": 3, "rollout_reuse": 3, "save_every": 1, "report_samples": 0, "device": "cpu",
     "adversarial": 1, "dmd": 1,
 }  # fmt: skip
+LIGHT = QUICK | {"adversarial": 0, "dmd": 0, "perceptual": 0, "batch_size": 2, "check_teacher": False}
+LIGHT |= {"preview_every": 0, "for_steps": 4}
 
 
 def write_config(output, **settings):

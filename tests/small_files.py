@@ -3,9 +3,13 @@
 It fixes the width of AuraFlow, Chroma, Lumina2, Z-Image, Qwen-Image and Anima, whose one block is then too large.
 """
 
+import comfy.sd
 import comfy.supported_models
 import tiny
+from fewstep.host.models.demo import StandInClip
 from safetensors.torch import save_file
+
+import nodes as stock
 
 T5_WIDTH = 4096
 SDXL = {
@@ -35,10 +39,25 @@ HEADS_ARE_DETECTED = hasattr(comfy.supported_models, "Anima")
 
 
 def write(name, path):
-    weights = tiny.build(name, **SMALL[name][0]).model.diffusion_model.state_dict()
+    """Returns the model that it wrote."""
+    patcher = tiny.build(name, **SMALL[name][0])
+    weights = patcher.model.diffusion_model.state_dict()
     marks = {mark: next(iter(weights.values())).new_zeros(0) for mark in ("v_pred", "ztsnr") if name == "sdxl_v"}
     save_file({f"model.diffusion_model.{key}": value.half() for key, value in weights.items()} | marks, path)
+    return patcher
 
 
-def clip(name):
-    return tiny.Clip(*SMALL[name][1:])
+class Clip(tiny.Clip, StandInClip):
+    """Load LoRA also takes it."""
+
+    def __init__(self, *widths):
+        tiny.Clip.__init__(self, *widths)
+        StandInClip.__init__(self)
+
+
+def stand_in_encoders(name, models, monkeypatch, widths=()):
+    """Makes ComfyUI's loaders give tiny ones, since real ones are gigabytes. Returns the keys that name them."""
+    monkeypatch.setattr(comfy.sd, "load_clip", lambda *_, **__: Clip(*widths))
+    monkeypatch.setattr(stock.VAELoader, "load_vae", lambda *_, **__: (tiny.Vae(name),))
+    files = [tiny.write_stand_in(name, models / kind).name for kind in ("text_encoders", "vae")]
+    return dict(zip(("text_encoder", "vae"), files, strict=True))

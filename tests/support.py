@@ -1,5 +1,6 @@
 """Helpers that several test files share."""
 
+import comfy.model_management
 import comfy.sample
 import comfy.samplers
 import comfy.supported_models
@@ -8,12 +9,21 @@ import tiny
 import torch
 from fewstep.host.sampling import samplers
 from fewstep.samplers.noise import Stream
+from fewstep.training.generate import generate
 
 FAMILIES = [
     pytest.param(name, marks=pytest.mark.skipif(not hasattr(comfy.supported_models, config), reason=f"no {config}"))
     for name, (config, _) in tiny.FAMILY_MODELS.items()
 ]
 each_family = pytest.mark.parametrize("name", FAMILIES)
+
+
+def sweep(cases, *always):
+    """The cases that are not named run only with --full."""
+    params = [case if hasattr(case, "marks") else pytest.param(case) for case in cases]
+    return [
+        it if it.values[0] in always else pytest.param(*it.values, marks=[*it.marks, pytest.mark.slow]) for it in params
+    ]
 
 
 def close(ours, theirs, tolerance):
@@ -29,6 +39,11 @@ def jumble(training):
     stream = Stream("jumble")
     for weight in training.net.trainable("student").values():
         weight.copy_((0.3 * weight[0].numel() ** -0.5 * stream.normal_like(weight)).half())
+
+
+def exported(training, folder):
+    training.write_adapter(folder / "adapter.safetensors")
+    return folder / "adapter.safetensors"
 
 
 def stock_noise(shape, seed=0):
@@ -54,6 +69,28 @@ def through_nodes(model, shape, steps=4, guidance=None):
     """What the sampler nodes run."""
     plan = samplers.plan_for_adapter(model, steps, guidance=guidance)
     return samplers.run_sampler(model, plan, prompt(), {"samples": torch.zeros(shape)}, 0)["samples"]
+
+
+def in_trainer(training, who, steps, guidance, item=1):
+    """What the trainer draws on the stock sampler's noise, as a sampler would return it."""
+    batch, net = training.collate([item]), training.net
+    noise, corrections = stock_noise(batch.shape).to(net.device), training.trainer.corrections
+    latents = generate(
+        net, who, noise, batch.conditions, steps, guidance, 0, corrections if who == "shortcut" else None
+    )
+    return net.samples(latents, batch.conditions[0])
+
+
+def to_meta(training, monkeypatch, offload=0):
+    """Moves a run to the device whose tensors hold no values."""
+    monkeypatch.setattr(comfy.model_management, "get_free_memory", lambda *_, **__: 1e12)
+    net = training.net
+    net.device = net.offloader.device = net.patcher.load_device = torch.device("meta")
+    halves = [half for layer in net.roles.layers.values() for half in (layer.lora_A, layer.lora_B)]
+    for trained in (*net.embeddings.values(), *halves):
+        trained.to("meta")
+    net.set_offload(offload)
+    return training
 
 
 def gradients(training):

@@ -2,7 +2,6 @@
 
 import asyncio
 import dataclasses
-import json
 import shutil
 
 import comfy.k_diffusion.sampling
@@ -16,12 +15,14 @@ from fewstep.adapter_file import read_adapter_info, write_adapter
 from fewstep.errors import FewStepError
 from fewstep.files import read_tensors
 from fewstep.host.models import demo
-from fewstep.host.models.model_schedule import placement_for
-from fewstep.host.sampling import samplers
+from fewstep.host.sampling import passes
 from fewstep.host.sampling.adapters import apply_adapter, loaded_adapter
+from fewstep.host.sampling.teacher_match import describe_loras
+from fewstep.nodes.loaders import FewStepFlashLoader
 from fewstep.nodes.samplers import FewStepFlashSampler, FewStepGuidedShortcutSampler, FewStepShortcutSampler
+from random_adapters import LOWERED, random_adapter
 from safetensors.torch import load_file, save_file
-from support import close, jumble, prompt
+from support import close, each_family, prompt
 
 import nodes
 
@@ -39,7 +40,7 @@ def same_fresh_noise(monkeypatch):
     def noise(like):
         return torch.randn(like.shape, generator=torch.Generator().manual_seed(1)).to(like)
 
-    monkeypatch.setattr(samplers, "ImageNoise", lambda *_: noise)
+    monkeypatch.setattr(passes, "ImageNoise", lambda *_: noise)
     monkeypatch.setattr(comfy.k_diffusion.sampling, "default_noise_sampler", lambda x, **_: lambda *_: noise(x))
 
 
@@ -61,15 +62,21 @@ def load_lora(model, path):
     return comfy.sd.load_lora_for_models(model, None, load_file(path), 1, 0)[0]
 
 
-def tiny_adapter(make_training, folder, name, method):
-    """With the placement that its model calls for."""
-    training = make_training(name, method=method)
-    jumble(training)
-    path = training.export(folder)
-    placement = placement_for(training.base.model.model_sampling, method)
-    write_adapter(path, read_tensors(path), read_adapter_info(path).model_copy(update={"placement": placement}))
-    latent = {"samples": torch.zeros(training.collate([1]).shape)}
-    return path, {"positive": prompt(), "negative": prompt("fog"), "latent": latent}
+def tiny_adapter(folder, name, method, **recorded):
+    base, side = tiny.build(name), tiny.side(name) // 8
+    recorded |= {"placement": LOWERED[method]} if name == "sd15" else {}
+    path = random_adapter(base, folder / "adapter.safetensors", method, **recorded)
+    return path, {"positive": prompt(), "negative": prompt("fog"), "latent": {"samples": torch.zeros(1, 4, side, side)}}
+
+
+@pytest.fixture
+def loras(tmp_path, monkeypatch):
+    """models/loras, with the demo's two adapters in it."""
+    monkeypatch.setitem(folder_paths.folder_names_and_paths, "loras", ([str(tmp_path)], {".safetensors"}))
+    monkeypatch.setattr(folder_paths, "filename_list_cache", {})
+    for path in FILES.values():
+        shutil.copy(path, tmp_path)
+    return tmp_path
 
 
 @each_method
@@ -81,16 +88,48 @@ def test_a_stock_sampler_stops_with_a_cure_that_works(method, wrong):
     assert close(ksampler(model, sampler), ours(model, method), 1e-4)
 
 
+def test_another_trainers_lora_runs_with_its_own_sampler(tmp_path):
+    save_file(load_file(FILES["flash"]), path := tmp_path / "lightning.safetensors")
+    for settings in (("euler", 1.0, "sgm_uniform"), ("ddim", 1.5, "ddim_uniform")):
+        loaded = ksampler(apply_adapter(demo.load_demo(), path, 1, "flash"), *settings)
+        assert torch.equal(loaded, ksampler(load_lora(demo.load_demo(), path), *settings))
+
+
 @each_method
-def test_two_passes_give_what_one_does(method):
-    model, sampler = student(method), METHODS[method][1]
-    half = ksampler(model, sampler, last_step=2)
-    whole = ksampler(model, sampler, latent={"samples": half}, start_step=2, disable_noise=True)
-    assert close(whole, ours(model, method), 1e-4)
+def test_a_guider_patch_that_was_learnt_is_not_applied_again(method, tmp_path):
+    def doubled(model):
+        model.set_model_sampler_post_cfg_function(lambda given: 2 * given["denoised"], disable_cfg1_optimization=True)
+        return model
+
+    path, inputs = tiny_adapter(tmp_path, "sd3", method, distilled={"sampler_post_cfg_function": "CFGNorm"})
+    plain, patched = (apply_adapter(base, path, 1, method) for base in (tiny.build("sd3"), doubled(tiny.build("sd3"))))
+    assert torch.equal(ours(patched, method, 2, inputs), ours(plain, method, 2, inputs))
+    assert "sampler_post_cfg_function" in patched.model_options
+    path, _ = tiny_adapter(tmp_path, "sd3", method)
+    unlearnt = ours(doubled(apply_adapter(tiny.build("sd3"), path, 1, method)), method, 2, inputs, negative=prompt())
+    assert not close(unlearnt, ours(plain, method, 2, inputs), 0.1)
 
 
-def test_at_strength_0_a_flash_model_is_its_base(make_training, tmp_path):
-    path, inputs = tiny_adapter(make_training, tmp_path, "sd15", "flash")
+@each_method
+def test_cfg_override_does_not_guide_a_student_again(method):
+    node = getattr(pytest.importorskip("comfy_extras.nodes_custom_sampler"), "CFGOverride", None)
+    if node is None:
+        pytest.skip("This ComfyUI has no CFGOverride")
+    base, sampler = node.execute(demo.load_demo(), 5.0, 0.0, 0.6).result[0], METHODS[method][1]
+    assert torch.equal(ksampler(student(method, base), sampler), ksampler(student(method), sampler))
+    assert not close(ksampler(base, sampler), ksampler(demo.load_demo(), sampler), 0.01)
+
+
+def test_the_loader_names_the_nodes_to_take_out(loras, caplog):
+    base = tiny.build("sd3")
+    random_adapter(base, loras / "learnt.safetensors", "flash", distilled={"sampler_post_cfg_function": "CFGNorm"})
+    with caplog.at_level("INFO"):
+        FewStepFlashLoader.execute(base, "learnt.safetensors", 1.0)
+    assert "Has learnt CFGNorm: take those nodes out" in caplog.text
+
+
+def test_at_strength_0_a_flash_model_is_its_base(tmp_path):
+    path, inputs = tiny_adapter(tmp_path, "sd15", "flash")
     base = tiny.build("sd15")
     off, plain = (
         ksampler(model, "euler", 8.0, inputs=inputs) for model in (apply_adapter(base, path, 0, "flash"), base)
@@ -112,11 +151,25 @@ def test_an_adapter_is_never_applied_twice(method):
         ours(load_lora(student(method), FILES[method]), method)
 
 
-def test_load_lora_passes_only_an_adapter_that_needs_nothing_else(tmp_path, monkeypatch):
-    monkeypatch.setitem(folder_paths.folder_names_and_paths, "loras", ([str(tmp_path)], {".safetensors"}))
-    monkeypatch.setattr(folder_paths, "filename_list_cache", {})
-    for path in FILES.values():
-        shutil.copy(path, tmp_path)
+def test_a_flash_file_in_load_lora_does_not_stack(loras):
+    def with_flash(model):
+        return load_lora(model, FILES["flash"])
+
+    for graph in (
+        lambda: ours(with_flash(with_flash(demo.load_demo())), "flash"),
+        lambda: student("shortcut", with_flash(demo.load_demo())),
+        lambda: ksampler(with_flash(student("shortcut")), "euler"),
+    ):
+        with pytest.raises(FewStepError, match="demo_flash.safetensors.* do not stack"):
+            graph()
+    of_teacher = read_adapter_info(FILES["shortcut"]).model_copy(
+        update={"loras": describe_loras({FILES["flash"].name: 1})}
+    )
+    write_adapter(path := loras / "fewer.safetensors", read_tensors(FILES["shortcut"]), of_teacher)
+    assert ours(apply_adapter(with_flash(demo.load_demo()), path, 1, "shortcut"), "shortcut").isfinite().all()
+
+
+def test_load_lora_passes_only_an_adapter_that_needs_nothing_else(loras):
     for method in METHODS:
         with pytest.raises(FewStepError, match="Replace that node with FewStep Shortcut Patch"):
             ours(load_lora(demo.load_demo(), FILES["shortcut"]), method)
@@ -124,9 +177,9 @@ def test_load_lora_passes_only_an_adapter_that_needs_nothing_else(tmp_path, monk
     assert torch.equal(ours(plain, "flash"), ours(student("flash"), "flash"))
     info = read_adapter_info(FILES["flash"])
     placed = info.model_copy(update={"placement": dataclasses.replace(info.placement, top=0.9)})
-    write_adapter(tmp_path / FILES["flash"].name, read_tensors(FILES["flash"]), placed)
+    write_adapter(loras / FILES["flash"].name, read_tensors(FILES["flash"]), placed)
     with pytest.raises(FewStepError, match="Replace that node with FewStep Flash Loader"):
-        ours(plain, "flash")
+        ours(load_lora(demo.load_demo(), FILES["flash"]), "flash")
 
 
 def saved_and_loaded(model, path):
@@ -215,11 +268,10 @@ def patched_by(model, node, values, sockets):
     return getattr(result, "result", result)[list(node.RETURN_TYPES).index("MODEL")]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("name", "method"), [("sd15", "shortcut"), ("flux", "flash")])
-def test_every_model_node_does_under_our_samplers_what_it_does_under_ksampler(
-    name, method, model_nodes, make_training, tmp_path
-):
-    path, inputs = tiny_adapter(make_training, tmp_path, name, method)
+def test_every_model_node_does_under_our_samplers_what_it_does_under_ksampler(name, method, model_nodes, tmp_path):
+    path, inputs = tiny_adapter(tmp_path, name, method)
     base, sampler, compared = tiny.build(name), METHODS[method][1], set()
     loaded = apply_adapter(base, path, 1, method)
     for title, node in model_nodes.items():
@@ -251,32 +303,17 @@ def test_every_model_node_does_under_our_samplers_what_it_does_under_ksampler(
     assert len(compared) > 20
 
 
-@each_method
-def test_a_negative_prompt_acts_through_nag(method, model_nodes, make_training, tmp_path):
-    if "NAGuidance" not in model_nodes:
-        pytest.skip("This ComfyUI has no NAGuidance")
-    path, inputs = tiny_adapter(make_training, tmp_path, "sd15", method)
-    model = patched_by(apply_adapter(tiny.build("sd15"), path, 1, method), *model_nodes["NAGuidance"])
-    fog, rain = (ours(model, method, 2, inputs, negative=prompt(text)) for text in ("fog", "rain"))
-    assert not close(fog, rain, 1e-3)
-
-
-def test_an_adapter_loads_on_an_nvfp4_base(make_training, tmp_path, monkeypatch):
-    quant_ops = pytest.importorskip("comfy.quant_ops")
-    if "nvfp4" not in quant_ops.QUANT_ALGOS:
-        pytest.skip("This ComfyUI has no NVFP4")
-    monkeypatch.setitem(tiny.MODELS, "sd3", ("SD3", tiny.SD3 | {"num_blocks": 1}))
-    path, inputs = tiny_adapter(make_training, tmp_path, "sd3", "flash")
-    base, weights, layers = tiny.build("sd3"), {}, {}
-    for name, weight in base.model.diffusion_model.state_dict().items():
-        if weight.ndim == 2 and "mlp.fc" in name:
-            weights |= quant_ops.QuantizedTensor.from_float(weight, "TensorCoreNVFP4Layout").state_dict(name)
-            layers[name.removesuffix(".weight")] = {"format": "nvfp4"}
-        else:
-            weights[name] = weight
-    save_file(weights, tmp_path / "packed.safetensors", {"_quantization_metadata": json.dumps({"layers": layers})})
-    packed = comfy.sd.load_diffusion_model(str(tmp_path / "packed.safetensors"))
-    assert any(weight.dtype == torch.uint8 for weight in packed.model.state_dict().values())
-    result = ours(apply_adapter(packed, path, 1, "flash"), "flash", 1, inputs)
-    assert close(result, ours(load_lora(packed, path), "flash", 1, inputs), 1e-5)
-    assert not close(result, ksampler(packed, "euler", steps=1, inputs=inputs), 0.01)
+@each_family
+def test_a_negative_prompt_acts_through_nag_or_is_refused(name, tmp_path):
+    nag = pytest.importorskip("comfy_extras.nodes_nag").NAGuidance
+    path, inputs = tiny_adapter(tmp_path, name, "flash")
+    model = nag.execute(apply_adapter(tiny.build(name), path, 1, "flash"), 5.0, 0.5, 1.5).result[0]
+    if name not in ("sd15", "sdxl", "sdxl_v", "flux", "schnell", "flux2", "klein", "chroma"):
+        with pytest.raises(FewStepError, match="cannot act on this kind of model"):
+            ours(model, "flash", 1, inputs, negative=prompt("fog"))
+        return
+    fog, rain = (ours(model, "flash", 1, inputs, negative=prompt(text)) for text in ("fog", "rain"))
+    assert not close(fog, rain, 1e-4)
+    if name == "chroma":
+        with pytest.raises(FewStepError, match="ran the two prompts apart"):
+            ksampler(model, "lcm", steps=1, inputs=inputs, negative=prompt("a long and rambling negative prompt"))

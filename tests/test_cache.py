@@ -1,31 +1,13 @@
 """The cache holds only sound encodings of what the run reads, and runs can share it."""
 
-import logging
 import sqlite3
-from collections import Counter
 
 import pytest
-import torch
-from checked_data import checked
+from checked_data import Encoder, checked
 from data_folders import picture, write_clean
 from fewstep.errors import FewStepError
 from fewstep.training.data import cache
 from fewstep.training.data.order import Order
-
-
-class Encoder:
-    def __init__(self, before_each=lambda: None):
-        self.calls, self.before_each = Counter(), before_each
-
-    def encode_text(self, caption):
-        self.before_each()
-        self.calls["text"] += 1
-        return {"embedding": torch.full((25_000,), float(len(caption)))}
-
-    def encode_pictures(self, pictures):
-        self.before_each()
-        self.calls["pictures"] += 1
-        return {"latent": pictures["image"].mean()}
 
 
 @pytest.fixture
@@ -44,100 +26,107 @@ def prompts(tmp_path):
     return tmp_path / "prompts.txt"
 
 
+def with_images(data, path=":memory:", encoder=None):
+    return checked(data, cache_at=path, encoder=encoder, method="flow")
+
+
 def encode(data, path, version="v1"):
     """How many captions and pictures a new run encodes."""
-    checked(data, cache_at=path, version=version).encode(encoder := Encoder())
-    return encoder.calls["text"], encoder.calls["pictures"]
+    with_images(data, path, encoder := Encoder(version)).encode()
+    return encoder.calls["prompts"], encoder.calls["images"]
+
+
+def entries(dataset):
+    keys = [key for number in range(1, len(dataset) + 1) for key in dataset.keys(number)]
+    return [tensor.sum().item() for key in keys for tensor in dataset.read(key).values()]
 
 
 def test_the_cache_encodes_once_and_follows_changes(data, path):
-    assert [encode(data, path), encode(data, path)] == [(4, 3), (0, 0)]
+    assert [encode(data, path), encode(data, path)] == [(3, 3), (0, 0)]
     picture(9).save(data / "0.png")
     (data / "1.txt").write_text("new")
-    assert [encode(data, path), encode(data, path, "v2")] == [(1, 1), (4, 3)]
+    assert [encode(data, path), encode(data, path, "v2")] == [(1, 1), (3, 3)]
 
 
 def test_one_flipped_bit_in_any_entry_is_repaired(data, path):
-    dataset = checked(data, cache_at=path)
-    dataset.encode(Encoder())
-    digest, items = dataset.digest(), [dataset.item(number) for number in (1, 2, 3)]
+    dataset = with_images(data, path)
+    dataset.encode()
+    digest, sound = dataset.digest(), entries(dataset)
     with sqlite3.connect(path) as db:
         for key, entry in db.execute("SELECT * FROM encoded").fetchall():
             flipped = bytearray(entry)
             flipped[-6] ^= 1
             db.execute("UPDATE encoded SET tensors = ? WHERE key = ?", (flipped, key))
-    with pytest.raises(FewStepError, match=r"no sound entry for .*\.png. Run again"):
-        dataset.item(1)
-    assert encode(data, path) == (4, 3)
-    assert [dataset.item(number) for number in (1, 2, 3)] == items
-    assert checked(data, cache_at=path).digest() == digest
+    with pytest.raises(FewStepError, match="has a damaged entry. Run again"):
+        entries(dataset)
+    assert encode(data, path) == (3, 3)
+    assert entries(dataset) == sound
+    assert with_images(data, path).digest() == digest
 
 
 def test_a_nan_names_its_image_and_is_not_kept(data, path):
     class BadVae(Encoder):
-        def encode_pictures(self, pictures):
-            return {"latent": 1 / pictures["image"].sum() * 0}
+        def encode_image(self, image):
+            return {"latent": 1 / image.sum() * 0}
 
     picture(0).point(lambda _: 0).save(data / "1.png")
     with pytest.raises(FewStepError, match=r"VAE gave NaN .*1\.png"):
-        checked(data, cache_at=path).encode(BadVae())
-    dataset = checked(data, cache_at=path)
-    dataset.encode(encoder := Encoder())
-    assert encoder.calls["text"] == 0
-    assert all(dataset.item(number)[2]["latent"].isfinite() for number in (1, 2, 3))
+        with_images(data, path, BadVae()).encode()
+    dataset = with_images(data, path, encoder := Encoder())
+    dataset.encode()
+    assert encoder.calls["prompts"] == 0
+    assert all(dataset.read(dataset.keys(number)[1])["latent"].isfinite() for number in (1, 2, 3))
 
 
 @pytest.mark.parametrize("change", [picture(9).save, lambda file: file.unlink(), lambda file: file.write_text("x")])
 def test_an_image_that_changes_after_the_check_is_named(data, change):
-    dataset = checked(data)
+    dataset = with_images(data)
     change(data / "1.png")
     with pytest.raises(FewStepError, match="1.png changed or vanished"):
-        dataset.encode(Encoder())
+        dataset.encode()
 
 
 @pytest.mark.parametrize("write_after", [0, 10**9])
 def test_a_run_holds_no_lock_while_it_encodes(data, path, monkeypatch, write_after):
     monkeypatch.setattr(cache, "WRITE_EVERY_BYTES", write_after)
-    first, second = checked(data, cache_at=path), checked(data, cache_at=path, version="v2")
-    second.db.execute("PRAGMA busy_timeout = 0")
 
     def other_run():
-        second.encoder_version += "+"
-        second.encode(Encoder())
+        second.version += "+"
+        second.encode()
 
-    first.encode(Encoder(other_run))
-    next(reading := first.captions()), next(reading), first.item(1), other_run()
-    assert encode(data, path) == encode(data, path, second.encoder_version) == (0, 0)
+    first, second = with_images(data, path, Encoder(before_each=other_run)), with_images(data, path)
+    second.db.execute("PRAGMA busy_timeout = 0")
+    first.encode()
+    entries(first), other_run()
+    assert encode(data, path) == encode(data, path, second.version) == (0, 0)
 
 
-@pytest.mark.parametrize(("draws", "processes"), [(1, 1), (4, 2), (33, 2), (500, 1)])
-def test_only_what_the_run_reads_is_encoded(prompts, draws, processes):
+@pytest.mark.parametrize("draws", [1, 8, 66, 500])
+def test_only_what_the_run_reads_is_encoded(prompts, draws):
     dataset = checked(prompts, sizes=[(64, 64), (48, 80)])
-    orders = [Order(list(dataset.buckets().values()), 3, 5, rank, processes) for rank in range(processes)]
-    read = {item for order in orders for draw in range(draws) for item in order.items(draw)}
-    assert orders[0].items_read(draws) == read
-    dataset.encode(encoder := Encoder(), read)
-    texts = {"", *(dataset.item(number)[0] for number in read)}
-    assert encoder.calls == {"text": len(texts)}
-    assert all(dataset.text(text)["embedding"][0] == len(text) for text in texts)
+    order = Order(list(dataset.buckets().values()), 3, 5)
+    read = {item for draw in range(draws) for item in order.items(draw)}
+    assert order.items_read(draws) == read
+    dataset.encode(read)
+    assert dataset.encoder.calls == {"prompts": len(read)}
+    assert all(dataset.read(dataset.keys(item)[0])["embedding"][0] == len(dataset.caption(item)) for item in read)
 
 
 def test_the_disk_that_it_takes_is_told_beforehand(prompts, path, caplog):
     dataset = checked(prompts, cache_at=path)
-    estimate = dataset.encoding_cost(encoder := Encoder()).bytes
-    assert encoder.calls["text"] <= 8
-    with caplog.at_level(logging.INFO, "fewstep"):
-        dataset.encode(encoder)
-    assert "Encoding 193 captions takes about 19.3MB" in caplog.text
+    estimate, measured = dataset.encoding_cost().bytes, dataset.encoder.calls["prompts"]
+    assert measured <= 12
+    dataset.encode()
+    assert f"Encoding {200 - measured} prompts takes about {(200 - measured) / 10}MB" in caplog.text
     assert path.stat().st_size == pytest.approx(estimate, rel=0.05)
-    assert dataset.encoding_cost(encoder) == (0, 0)
+    assert dataset.encoding_cost() == (0, 0)
 
 
 def test_data_that_will_not_fit_is_refused_early(prompts, path, monkeypatch):
     monkeypatch.setattr(cache.Cache, "free_bytes", lambda _: 10**7)
-    with pytest.raises(FewStepError, match="20.1MB, and the disk of .* has 10.0MB free"):
-        checked(prompts, cache_at=path).encode(encoder := Encoder())
-    assert encoder.calls["text"] <= 8
+    with pytest.raises(FewStepError, match="20.0MB, and the disk of .* has 10.0MB free"):
+        checked(prompts, cache_at=path, encoder=(encoder := Encoder())).encode()
+    assert encoder.calls["prompts"] <= 12
 
 
 def test_a_cache_that_names_a_file_is_refused(prompts, tmp_path):

@@ -4,14 +4,14 @@ from functools import partial
 
 import diffusers
 import pytest
-import tiny
 import torch
+from fewstep.cli.main import build_parser
+from fewstep.cli.sample import sample
 from fewstep.errors import FewStepError
 from fewstep.host.models import cifar10
-from fewstep.host.models.loading import ModelFiles
-from fewstep.host.sampling.pipeline import Pipeline
-from fewstep.host.training import run
+from fewstep.run import run
 from fewstep.training.config_file import build_config
+from PIL import Image
 from support import close, gradients, stock_noise, stock_sample
 
 SHAPE = (1, 3, 32, 32)
@@ -20,13 +20,13 @@ SHAPE = (1, 3, 32, 32)
 @pytest.fixture(scope="module")
 def files():
     try:
-        return ModelFiles.find("cifar10")
+        return cifar10.download()
     except FewStepError as error:
         pytest.skip(str(error))
 
 
 def test_its_output_gradient_and_ddim_steps_are_those_of_diffusers(files):
-    ours, theirs = files.load_model(), diffusers.UNet2DModel.from_pretrained(cifar10.REPOSITORY)
+    ours, theirs = cifar10.load_cifar10(files), diffusers.UNet2DModel.from_pretrained(cifar10.REPOSITORY)
     x, timesteps = stock_noise((2, *SHAPE[1:])).requires_grad_(), torch.tensor([10, 700])
     outputs = ours.model.diffusion_model(x, timesteps), theirs(x, timesteps).sample
     assert close(*outputs, 1e-4)
@@ -42,23 +42,26 @@ def test_its_output_gradient_and_ddim_steps_are_those_of_diffusers(files):
     assert close(stock_sample(ours, SHAPE, positive=empty, negative=empty), x, 0.02)
 
 
-def test_it_trains_with_no_data_and_its_adapter_samples(files, tmp_path):
+@pytest.mark.slow
+def test_it_trains_with_no_data_and_its_adapter_samples(files, unreported, tmp_path):
     settings = {"method": "flash", "model": "cifar10", "output": str(tmp_path), "steps": 1, "report_samples": 0}
     assert run.train(build_config(settings | {"batch_size": 1, "accumulation": 1, "teacher_steps": 2}))
-    pipeline = Pipeline(files, str(tmp_path / "adapter.safetensors"))
-    assert next(pipeline.generate(True, 1, [""], 1, 0)).shape == (1, 256, 256, 3)
+    words = ["sample", "--model", "cifar10", "--steps", "4", "--output", str(tmp_path / "drawn")]
+    words += ["--adapter", str(tmp_path / "adapter.safetensors")]
+    sample(build_parser().parse_args([*words, "--prompt", ""]))
+    assert Image.open(tmp_path / "drawn/00000.png").size == (256, 256)
     with pytest.raises(FewStepError, match="takes no prompt"):
-        next(pipeline.generate(True, 1, ["a cat"], 1, 0))
+        sample(build_parser().parse_args([*words, "--prompt", "a cat"]))
     with pytest.raises(FewStepError, match="draws at 256x256 only, not 512x512"):
-        next(Pipeline(files, None, size=(512, 512)).generate(False, 1, [""], 1, 0))
-    with pytest.raises(FewStepError, match="data, guidance: the cifar10 model takes no prompt"):
-        run.train(build_config(settings | {"data": "prompts.txt"}))
+        sample(build_parser().parse_args([*words, "--prompt", "", "--size", "512", "512"]))
+    (prompts := tmp_path / "prompts.txt").write_text("a cat")
+    with pytest.raises(FewStepError, match="data: the cifar10 model takes no prompt"):
+        run.train(build_config(settings | {"data": str(prompts)}))
 
 
 @pytest.mark.parametrize("fp8_base", [False, True])
-def test_it_trains_in_bf16(fp8_base, files, make_training, monkeypatch):
-    monkeypatch.setattr(tiny, "Files", lambda _: files)
-    train = partial(make_training, "cifar10", data=None, resolution=256, fp8_base=fp8_base)
+def test_it_trains_in_bf16(fp8_base, files, open_training):
+    train = partial(open_training, model="cifar10", data=None, fp8_base=fp8_base)
     assert close(gradients(train(precision="bf16")), gradients(train()).cpu(), 0.2)
 
 
@@ -66,4 +69,4 @@ def test_a_failed_download_is_explained(monkeypatch, tmp_path):
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path))
     with pytest.raises(FewStepError, match="Could not download google/ddpm-cifar10-32"):
-        ModelFiles.find("cifar10")
+        cifar10.download()

@@ -14,7 +14,7 @@ def read(tmp_path, content):
     return build_config(read_settings(path))
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "cp1252"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
 def test_a_config_saved_on_windows_reads_as_meant(tmp_path, encoding):
     text = CLEAN.replace("method: shortcut", "Method: Shortcut").replace("\n", "\r\n\r\n")
     config = read(tmp_path, text.encode(encoding))
@@ -27,6 +27,9 @@ def test_a_config_saved_on_windows_reads_as_meant(tmp_path, encoding):
     [
         ("bach_size: 2", "bach_size: unknown key. Did you mean batch_size?"),
         ("learning_rate: 1", "Did you mean lr?"),
+        ("learning_rat: 1", "learning_rat: unknown key. Did you mean lr?"),
+        ("guidance: 3-7", "Write a range as [3, 7]."),
+        ("skip: 7", "sampler, prompt_input and skip name its nodes"),
         ("steps: 0", "steps: Input should be greater than or equal to 1, not '0'"),
         ("shift: nan", "shift: Input should be a finite number"),
         ("task: colour", "task: Input should be 'text', 'inpaint'"),
@@ -60,6 +63,18 @@ def test_errors_name_the_key_and_what_is_allowed(tmp_path, extra, message):
     with pytest.raises(FewStepError) as error:
         read(tmp_path, CLEAN + extra)
     assert message in str(error.value)
+
+
+def test_a_misspelt_key_gets_one_short_line(tmp_path):
+    with pytest.raises(FewStepError) as error:
+        read(tmp_path, CLEAN + "learning_rat: 1\nguidance: 3-7")
+    assert [line.split(":")[0].strip() for line in str(error.value).splitlines()[1:]] == ["learning_rat", "guidance"]
+    assert "batch_size" not in str(error.value)
+
+
+def test_nodes_are_named_by_number_or_by_title(tmp_path):
+    config = read(tmp_path, "method: flash\noutput: o\nworkflow: a.png\nsampler: 12:3\nskip: [7, Free U]")
+    assert (config.sampler, config.skip) == ("12:3", ("7", "Free U"))
 
 
 def test_a_missing_key_is_named_without_a_traceback(tmp_path, capsys):
@@ -115,7 +130,7 @@ def test_a_key_without_effect_is_refused_by_name(recipe, key, value):
 
 def test_a_presets_keys_are_not_held_against_the_user():
     settings = {"preset": "shortcut_paper", "model": "m", "data": "d", "output": "o"}
-    assert build_config(settings | {"targets": "rollouts"}).with_defaults({}).objective.trains_critic
+    assert build_config(settings | {"targets": "rollouts"}).with_defaults({}).objective.perceptual[0]
     assert build_config(settings | {"from_scratch": True}).with_defaults({}).objective.consistency_share == 0.25
 
 

@@ -9,15 +9,16 @@ import zlib
 
 import numpy as np
 import pytest
-from checked_data import captions, checked
+from checked_data import captions, captions_in, checked
 from data_folders import CAPTIONS, picture, write_clean
 from fewstep.errors import FewStepError
 from fewstep.training.data.images import open_picture
 from fewstep.training.data.order import Order
 from fewstep.training.data.sources import Blob
 from fewstep.training.data.text import decode
-from PIL import Image, ImageOps
+from PIL import Image, ImageCms, ImageOps, PngImagePlugin
 from safetensors.torch import load_file
+from support import exported
 
 
 def write_messy(folder):
@@ -27,7 +28,7 @@ def write_messy(folder):
     sideways = Image.Exif()
     sideways[0x0112] = 6
     picture(0).transpose(Image.Transpose.ROTATE_90).save(inner / "Z photo.v2.PNG", exif=sideways)
-    (inner / "z PHOTO.v2.TXT").write_bytes(f"{CAPTIONS[0]}\r\n".encode("cp1252"))
+    (inner / "z PHOTO.v2.TXT").write_bytes(f"{CAPTIONS[0]}\r\n".encode())
     junk_under_alpha = np.array(picture(1).convert("RGBA"))
     junk_under_alpha[:8] = (12, 200, 7, 0)
     Image.fromarray(junk_under_alpha).save(inner / "b.png")
@@ -47,7 +48,7 @@ def clean(tmp_path):
 def test_a_messy_folder_is_its_clean_twin(clean, tmp_path):
     messy = checked(write_messy(tmp_path / "messy"))
     assert messy.digest() == checked(clean).digest()
-    assert sorted(messy.captions()) == sorted(["", *CAPTIONS])
+    assert captions_in(messy) == sorted(CAPTIONS)
     assert messy.findings.skipped == [str(tmp_path / "messy/notes.pdf")]
 
 
@@ -57,12 +58,12 @@ def test_a_messy_folder_trains_the_same_adapter(tmp_path, make_training):
         training = make_training("sd3", data=str(write(tmp_path / write.__name__)), targets="paper", device="cpu")
         training.trainer.update()
         training.trainer.update()
-        adapters.append({name: value.tolist() for name, value in load_file(training.export(tmp_path)).items()})
+        adapters.append({name: value.tolist() for name, value in load_file(exported(training, tmp_path)).items()})
         (tmp_path / "cache.sqlite").unlink()
     assert adapters[0] == adapters[1]
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "cp1252"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
 @pytest.mark.parametrize("text", [*CAPTIONS, "é", "a", "naïve œuvre — 5°", "", "„Größe ß“", "ação «é» hää"])
 def test_encodings_read_alike(text, encoding):
     assert decode(text.encode(encoding)) == text
@@ -73,7 +74,7 @@ def test_a_csv_table(clean, separator):
     expected = checked(clean).digest()
     rows = [f'.\\{number}.PNG{separator} "{caption}"{separator}7' for number, caption in enumerate(CAPTIONS)]
     lines = ["My pictures", "", f"File Name{separator}Caption{separator}score", rows[0], separator * 2, *rows[1:], ""]
-    (clean / "Metadata.CSV").write_bytes("\r\n".join(lines).encode("cp1252"))
+    (clean / "Metadata.CSV").write_bytes("\r\n".join(lines).encode("utf-8-sig"))
     for caption_file in clean.glob("*.txt"):
         caption_file.unlink()
     assert checked(clean).digest() == expected
@@ -98,7 +99,7 @@ def test_images_of_one_stem_keep_their_own_captions(tmp_path):
     for number, name in enumerate(("a.png", "a.bmp")):
         picture(number).save(tmp_path / name)
         (tmp_path / f"{name}.txt").write_text(name)
-    assert sorted(checked(tmp_path).captions()) == ["", "a.bmp", "a.png"]
+    assert captions(tmp_path) == ["a.bmp", "a.png"]
 
 
 def test_an_unquoted_comma_is_not_cut_off(clean):
@@ -126,7 +127,7 @@ def test_kohya_folders_repeat_and_name_their_images(tmp_path):
     picture(0).save(folder / "a.JPG", "JPEG")
     for data in (folder, folder.parent):
         dataset = checked(data)
-        assert (len(dataset), list(dataset.captions())) == (10, ["", "blue bag"])
+        assert (len(dataset), captions_in(dataset)) == (10, ["blue bag"])
 
 
 def test_every_unreadable_file_is_named(clean):
@@ -155,7 +156,7 @@ def test_sixteen_bit_depth_maps_keep_their_greys(tmp_path):
 
 def test_data_that_cannot_teach_is_refused(clean, tmp_path):
     (tmp_path / "prompts.txt").write_text("a cat\n\n a dog \n")
-    assert list(checked(tmp_path / "prompts.txt").captions()) == ["", "a cat", "a dog"]
+    assert captions(tmp_path / "prompts.txt") == ["a cat", "a dog"]
     with pytest.raises(FewStepError, match="need images, not prompts alone"):
         checked(tmp_path / "prompts.txt", method="flow")
     with pytest.raises(FewStepError, match=r"0.png: task depth needs a \.control\.png"):
@@ -177,13 +178,13 @@ def test_buckets_follow_the_shape(clean):
 
 
 @pytest.mark.parametrize("seed", range(4))
-def test_an_epoch_sees_every_item_and_processes_share_it_out(seed):
+def test_an_epoch_sees_every_item(seed):
     buckets = [range(1, 8), range(8, 9), range(9, 21)]
-    first, second = (Order(buckets, 3, seed, rank, 2) for rank in (0, 1))
-    batches = [order.items(draw) for draw in range(4) for order in (first, second)]
+    order = Order(buckets, 3, seed)
+    batches = [order.items(draw) for draw in range(8)]
     assert {item for batch in batches for item in batch} == set(range(1, 21))
     assert all(any(set(batch) <= set(bucket) for bucket in buckets) for batch in batches)
-    assert first.items(50) == Order(buckets, 3, seed, 0, 2).items(50)
+    assert order.items(50) == Order(buckets, 3, seed).items(50)
 
 
 def test_digests_are_those_that_format_1_saved(tmp_path):
@@ -257,6 +258,27 @@ def test_odd_exif_data_does_not_stop_a_picture(tmp_path):
         assert np.array_equal(open_picture(Blob.of_file(tmp_path / "a.png")), picture(0))
 
 
+@pytest.mark.parametrize("suffix", ["png", "tif", "webp"])
+def test_a_picture_with_a_colour_profile_trains_as_it_is_shown(tmp_path, suffix):
+    def opened(stored, profile):
+        stored.save(path := tmp_path / f"a.{suffix}", icc_profile=profile, lossless=True)
+        return np.asarray(open_picture(Blob.of_file(path))).astype(int)
+
+    srgb = ImageCms.ImageCmsProfile(ImageCms.createProfile("sRGB")).tobytes()
+    green_for_red = srgb.replace(b"rXYZ", b"....").replace(b"gXYZ", b"rXYZ").replace(b"....", b"gXYZ")
+    clean = np.asarray(picture(0))
+    assert abs(opened(Image.fromarray(clean[..., [1, 0, 2]]), green_for_red) - clean).max() <= 1
+    assert np.array_equal(opened(picture(0), srgb), clean)
+    assert np.array_equal(opened(picture(0), srgb[:200]), clean)
+
+
+def test_a_picture_with_megabytes_of_xmp_is_its_clean_twin(clean):
+    expected, text = checked(clean).digest(), PngImagePlugin.PngInfo()
+    text.add_itxt("XML:com.adobe.xmp", "<rdf:li>edit</rdf:li>" * 80_000, zip=True)
+    picture(0).save(clean / "0.png", pnginfo=text)
+    assert checked(clean).digest() == expected
+
+
 def test_float_depth_maps_keep_their_greys(tmp_path):
     def greys(*values):
         Image.fromarray(np.array([values], np.float32)).save(tmp_path / "d.tif")
@@ -287,6 +309,8 @@ def test_pictures_below_a_table_that_it_leaves_out_are_named(clean):
         ("metadata.jsonl", b'{"file_name": "0.png", "text": "a \\ud83d"}', "line 1: .*half an emoji"),
         ("0.json", b'{"caption": "a \\ud83d"}', "0.json: .*half an emoji"),
         ("0.txt", "一只红色的包".encode("gbk"), "0.txt: .*UTF-8"),
+        ("0.txt", "a bag\nžlutá taška".encode("cp1250"), "0.txt: line 2 is not UTF-8"),
+        ("0.txt", "café".encode("cp1252"), "0.txt: .*UTF-8"),
         ("0.txt", "a 包".encode("gbk"), "0.txt: .*UTF-8"),
         ("0.txt", "красная сумка".encode("cp1251"), "0.txt: .*UTF-8"),
         ("0.txt", "赤いバッグ".encode("shift_jis"), "0.txt: .*UTF-8"),

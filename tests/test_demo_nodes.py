@@ -5,7 +5,9 @@ import pytest
 import tiny
 import torch
 from comfy_extras.nodes_model_advanced import ModelSamplingAuraFlow, ModelSamplingFlux, ModelSamplingSD3
+from fewstep.errors import FewStepError
 from fewstep.host.models import cifar10, demo
+from fewstep.host.sampling.adapters import adapter_path, apply_adapter
 from support import close, stock_sample
 
 import nodes
@@ -48,3 +50,8 @@ def test_a_model_sampling_node_changes_only_the_shift():
     ):
         assert close(sample(patched), sample(model), 1e-3)
     assert not close(sample(ModelSamplingSD3().patch(model, 3.0)[0]), sample(model), 1e-2)
+
+
+def test_the_other_built_in_models_adapter_names_the_right_file():
+    with pytest.raises(FewStepError, match="The adapter for this model is demo_flash.safetensors"):
+        apply_adapter(demo.load_demo(), adapter_path("cifar10_flash.safetensors"), 1.0, "flash")

@@ -14,16 +14,16 @@ from fewstep.adapter_file import AdapterInfo, read_adapter_info, write_adapter
 from fewstep.cli.export import add_export_command
 from fewstep.errors import FewStepError
 from fewstep.host.models.families import family_of
-from fewstep.host.models.model_schedule import placement_for
-from fewstep.host.sampling import samplers
+from fewstep.host.sampling import passes, samplers
 from fewstep.host.sampling.adapters import apply_adapter, loaded_adapter
 from fewstep.host.sampling.elsewhere import plain_lora_steps
 from fewstep.host.sampling.export import export_adapter
 from fewstep.samplers.noise import Stream
 from fewstep.training.generate import generate
 from harness import COMFYUI
+from random_adapters import LOWERED
 from safetensors.torch import load_file, save_file
-from support import close, jumble, prompt, stock_noise, through_nodes
+from support import close, exported, jumble, prompt, stock_noise, through_nodes
 
 ATTENTION = ["to_k", "to_q", "to_v", "to_out.0"]
 DIT_TARGETS = [*ATTENTION, "proj_in", "proj_out", "ff.net.0.proj", "ff.net.2", "proj", "linear", "linear_1", "linear_2"]
@@ -156,7 +156,7 @@ def test_our_sampler_follows_the_lcm_scheduler(steps, prediction, tmp_path, monk
 
     generator.manual_seed(5)
     monkeypatch.setattr(
-        samplers, "ImageNoise", lambda *_: lambda like: torch.randn(like.shape, generator=generator).to(like)
+        passes, "ImageNoise", lambda *_: lambda like: torch.randn(like.shape, generator=generator).to(like)
     )
     plan = samplers.plan_flash(patched, steps, spacing="diffusers")
     result = samplers.run_sampler(patched, plan, prompt(), {"samples": 0 * x}, 0)["samples"]
@@ -256,7 +256,7 @@ def test_a_partial_or_empty_match_stops_with_the_cause(released, tmp_path):
 def test_our_flash_adapter_is_the_same_in_the_stock_loader_and_the_trainer(name, make_training, tmp_path):
     training = make_training(name, method="flash")
     jumble(training)
-    path, batch = training.export(tmp_path), training.collate([2])
+    path, batch = exported(training, tmp_path), training.collate([2])
     stock = comfy.sd.load_lora_for_models(tiny.build(name), None, load_file(path), 1, 0)[0]
     loaded = apply_adapter(tiny.build(name), path, 1, "flash")
     result = through_nodes(loaded, batch.shape)
@@ -266,12 +266,12 @@ def test_our_flash_adapter_is_the_same_in_the_stock_loader_and_the_trainer(name,
     inside = generate(
         training.net,
         "flash",
-        stock_noise(batch.shape).to(training.base.device),
+        stock_noise(batch.shape).to(training.net.device),
         batch.conditions,
         4,
         training.plan.usual_guidance,
     )
-    assert close(result, training.base.model.process_latent_out(inside), 1e-3)
+    assert close(result, training.net.model.process_latent_out(inside), 1e-3)
 
 
 PIPELINES = {
@@ -299,8 +299,8 @@ def flash_adapter(model, path, layers="", placed=False):
             tensors[f"{name}.alpha"] = torch.tensor(4.0)
     info = AdapterInfo(
         method="flash", family=family_of(model).name, fingerprint={}, shift=None, guidance=(2, 5), default_guidance=3.5,
-        negative_prompt="my secret", task="text",
-        **{"placement": placement_for(model.model.model_sampling, "flash")} if placed else {},
+        negative_prompt="my secret", task="text", private=False,
+        **{"placement": LOWERED["flash"]} if placed else {},
     )  # fmt: skip
     write_adapter(path, tensors, info)
     return path
@@ -338,16 +338,16 @@ def test_an_export_gives_our_output_in_diffusers_and_in_the_stock_loader(name, l
 def test_the_settings_for_other_programs_give_our_picture(steps, tmp_path, monkeypatch):
     ours, theirs = twins("sd15")
     path = flash_adapter(ours, tmp_path / "adapter.safetensors", placed=True)
-    settings, generator = plain_lora_steps(read_adapter_info(path), steps), torch.Generator()
+    (listed, timesteps), generator = plain_lora_steps(read_adapter_info(path), steps), torch.Generator()
     export_adapter(path, "diffusers", tmp_path / "out.safetensors")
     load_in_pipeline("sd15", theirs, tmp_path / "out.safetensors")
-    monkeypatch.setattr(samplers, "ImageNoise", lambda *_: lambda like: torch.randn(like.shape, generator=generator))
+    monkeypatch.setattr(passes, "ImageNoise", lambda *_: lambda like: torch.randn(like.shape, generator=generator))
     x = stock_noise((1, 4, 8, 8))
     generator.manual_seed(5)
     expected = through_nodes(apply_adapter(ours, path, 1, "flash"), x.shape, steps)
 
     scheduler = diffusers.LCMScheduler()
-    scheduler.set_timesteps(timesteps=settings.timesteps)
+    scheduler.set_timesteps(timesteps=timesteps.tolist())
     generator.manual_seed(5)
     for timestep in scheduler.timesteps:
         x = scheduler.step(their_output(theirs, "sd15", x, timestep), timestep, x, generator).prev_sample
@@ -357,12 +357,11 @@ def test_the_settings_for_other_programs_give_our_picture(steps, tmp_path, monke
     stock = comfy.sd.load_lora_for_models(ours, None, load_file(path), 1, 0)[0]
     sampler, usual = samplers.plan_flash(stock, steps)
     errors = []
-    for sigmas in (torch.tensor(settings.sigmas), usual):
+    for sigmas in (listed, usual):
         generator.manual_seed(5)
         result = samplers.run_sampler(stock, (sampler, sigmas), prompt(), {"samples": 0 * x}, 0)["samples"]
         errors.append((result - expected).norm() / expected.norm())
     assert errors[0] < 0.1 < errors[1]
-    assert samplers.plan_flash(stock, 1, settings.denoise)[1][0] == pytest.approx(settings.sigmas[0], rel=0.05)
 
 
 def test_the_export_command_loses_nothing_and_says_what_the_file_reveals(tmp_path, caplog):
@@ -384,7 +383,7 @@ def test_the_export_command_loses_nothing_and_says_what_the_file_reveals(tmp_pat
     metadata = comfy.utils.load_torch_file(str(output), return_metadata=True)[1]
     assert metadata["modelspec.architecture"] == "stable-diffusion-xl-v1-base/lora"
     assert (metadata["ss_base_model_version"], metadata["ss_network_dim"]) == ("sdxl_base_v1-0", "2")
-    assert str(plain_lora_steps(read_adapter_info(path), 4).timesteps) in metadata["modelspec.usage_hint"]
+    assert str(plain_lora_steps(read_adapter_info(path), 4)[1].tolist()) in metadata["modelspec.usage_hint"]
     run(path, tmp_path / "private.safetensors", "--private")
     assert b"my secret" not in (tmp_path / "private.safetensors").read_bytes()
     cases = {

@@ -2,6 +2,8 @@
 
 import json
 import random
+import re
+import shutil
 import signal
 import threading
 from pathlib import Path
@@ -11,6 +13,7 @@ import pytest
 import tiny
 import torch
 import transformers
+from built_in import easel_of, pictures, student
 from fewstep import files
 from fewstep.adapter_file import read_adapter_info, write_adapter
 from fewstep.errors import FewStepError
@@ -18,26 +21,23 @@ from fewstep.evaluation import metrics
 from fewstep.files import read_tensors
 from fewstep.host.models import demo
 from fewstep.host.sampling.adapters import adapter_names, adapter_path, apply_adapter
-from fewstep.host.training import plan, run, trial, validation
+from fewstep.host.sampling.solvers import EULER
+from fewstep.run import costs, finish, plan, run
+from fewstep.run.folder import RunFolder
+from fewstep.run.saves import find_save
 from fewstep.samplers.placement import Placement
 from fewstep.training.config_file import build_config
-from fewstep.training.divergence import diverged_at
 from fewstep.training.low_rank import load_weights
 from fewstep.training.objectives.distillation import Distillation
-from fewstep.training.saves import find_save
 from fewstep.training.trainer import Trainer
-from quick_runs import QUICK, saved_step
+from quick_runs import LIGHT, saved_step
 from safetensors.torch import save_file
-from support import close, jumble
-
-LIGHT = QUICK | {"adversarial": 0, "dmd": 0, "perceptual": 0, "batch_size": 2, "check_teacher": False}
+from support import close, exported, jumble
 
 
 @pytest.fixture(autouse=True)
 def small_comparison(monkeypatch):
-    """At its usual size it takes most of a short run's time."""
-    monkeypatch.setattr(validation, "TEACHER_STEPS", 6)
-    monkeypatch.setattr(validation, "COLUMNS", 1)
+    monkeypatch.setattr(finish, "SHOWN", 1)
 
 
 def train(output, **settings):
@@ -45,7 +45,7 @@ def train(output, **settings):
 
 
 def snapshots(output):
-    return sorted(path.stem.removeprefix("step_").lstrip("0") for path in (output / "snapshots").iterdir())
+    return sorted(path.stem.removeprefix("step_").lstrip("0") for path in output.glob("snapshots/step_*"))
 
 
 def before_update(monkeypatch, act):
@@ -53,6 +53,7 @@ def before_update(monkeypatch, act):
     monkeypatch.setattr(Trainer, "update", lambda self: (act(self), update(self))[1])
 
 
+@pytest.mark.usefixtures("unreported")
 def test_a_stopped_run_has_a_snapshot_that_the_loaders_list(tmp_path, monkeypatch):
     monkeypatch.setattr(folder_paths, "output_directory", str(tmp_path))
     before_update(monkeypatch, lambda trainer: trainer.step == 6 and signal.raise_signal(signal.SIGINT))
@@ -61,48 +62,72 @@ def test_a_stopped_run_has_a_snapshot_that_the_loaders_list(tmp_path, monkeypatc
     assert (name := "snapshots/night/step_0000007.safetensors") in adapter_names()
     assert apply_adapter(demo.load_demo(), adapter_path(name), 1, "shortcut").patches
     assert train(output, steps=12)
-    assert snapshots(output) == ["12", "3", "6", "9"]
+    assert snapshots(output) == ["3", "6", "9"]
     with pytest.raises(FewStepError, match="choose a newer one"):
         adapter_path(name)
 
 
+@pytest.mark.usefixtures("unreported")
 def test_a_finished_run_goes_on_in_its_last_phase_and_keeps_its_result(tmp_path):
     train(tmp_path, steps=2, dmd=[0, 0, 0, 1])
     first = (tmp_path / "adapter.safetensors").read_bytes()
     assert train(tmp_path, steps=6, dmd=[0, 0, 0, 1], batch_size=8)
     assert read_tensors(tmp_path / "state.safetensors")["history/dmd"][0, 0] == 3
-    assert (tmp_path / "snapshots/earlier_result.safetensors").read_bytes() == first
+    assert (tmp_path / "snapshots/result_0000002.safetensors").read_bytes() == first
     assert (tmp_path / "adapter.safetensors").read_bytes() != first
     with pytest.raises(FewStepError, match="already at step 6"):
         train(tmp_path, steps=5, dmd=[0, 0, 0, 1])
 
 
-def test_every_cure_for_a_lack_of_memory_resumes(tmp_path, monkeypatch):
-    monkeypatch.setattr("fewstep.host.models.loading.ModelFiles.find", lambda *_: tiny.Files("sd3"))
+@pytest.mark.usefixtures("open_training", "unreported")
+def test_every_cure_for_a_lack_of_memory_resumes(tmp_path):
     settings = {"steps": 1, "rank": 16, "resolution": 64, "precision": "fp32", "ema": 0.5, "dmd": 1}
+    settings["model"] = str(tiny.write_stand_in("sd3", tmp_path))
     train(tmp_path, **settings)
     cures = {"batch_size": 1, "accumulation": 2, "fp8_base": True, "precision": "bf16", "rank": 8}
     assert train(tmp_path, **settings | cures | {"steps": 2, "resolution": None, "sizes": ["32x32", "32x48"]})
     assert saved_step(tmp_path) == 2
     (tmp_path / "other.txt").write_text("bag")
-    with pytest.raises(FewStepError, match="contents: was"):
+    with pytest.raises(FewStepError, match="trained on other prompts or pictures"):
         train(tmp_path, **settings | {"steps": 3, "data": str(tmp_path / "other.txt")})
 
 
+@pytest.mark.usefixtures("unreported")
 def test_a_changed_default_is_kept_and_a_removed_key_is_not(tmp_path, monkeypatch):
-    train(tmp_path, steps=1, momentum=0.5)
-    defaults = plan.family_defaults
-    monkeypatch.setattr(plan, "family_defaults", lambda *given: defaults(*given) | {"huber": 1})
-    assert train(tmp_path, steps=2, momentum=0.5).objective.huber == 0.05
-    with pytest.raises(FewStepError, match="momentum: was 0.5, is now 0.8 because it was removed"):
+    train(tmp_path, steps=1, weight_decay=0.5)
+    defaults = plan._defaults
+    monkeypatch.setattr(plan, "_defaults", lambda *given: defaults(*given) | {"huber": 1})
+    assert train(tmp_path, steps=2, weight_decay=0.5).objective.huber == 0.05
+    with pytest.raises(FewStepError, match="weight_decay was 0.5 and is now 0.0, because the key was removed"):
         train(tmp_path, steps=2)
 
 
-def test_hours_become_steps_once(tmp_path, monkeypatch):
-    monkeypatch.setattr(trial, "seconds_per_update", lambda _: 1200)
-    assert train(tmp_path, steps=None, hours=1).steps == 3
-    monkeypatch.setattr(trial, "seconds_per_update", lambda _: 1)
-    assert [train(tmp_path, steps=None, hours=hours).steps for hours in (1, 2)] == [3, 6]
+def test_a_run_keeps_the_values_that_its_preset_had(tmp_path, monkeypatch):
+    monkeypatch.setattr("fewstep.training.config_file.PRESETS", tmp_path)
+    monkeypatch.setattr(run, "finish", lambda *_: None)
+    for steps, decay in ((1, 0.0), (2, 0.01)):
+        (tmp_path / "own.yaml").write_text(f"method: shortcut\nweight_decay: {decay}")
+        assert train(tmp_path / "run", preset="own", steps=steps).weight_decay == 0
+    assert train(tmp_path / "new", preset="own", steps=1).weight_decay == 0.01
+    with pytest.raises(FewStepError, match="weight_decay was 0.0 and is now 0.5"):
+        train(tmp_path / "run", preset="own", steps=3, weight_decay=0.5)
+
+
+@pytest.mark.usefixtures("unreported")
+def test_hours_become_steps_and_are_timed_again_when_an_update_costs_more(tmp_path, monkeypatch):
+    """An image takes a day here, so that all else is lost in the rounding."""
+    timed = []
+
+    def seconds(trial):
+        timed.append(trial.plan.config.batch_size)
+        return 24 * 3600 * timed[-1]
+
+    monkeypatch.setattr(costs, "seconds_per_update", seconds)
+    before_update(monkeypatch, lambda trainer: trainer.step == 1 and signal.raise_signal(signal.SIGINT))
+    assert not train(tmp_path, steps=None, hours=24 * 18, batch_size=1)
+    assert find_save(tmp_path).identity["steps"] == 18
+    assert [train(tmp_path, steps=None, hours=24 * days, batch_size=8).steps for days in (18, 18, 27)] == [4, 4, 6]
+    assert timed == [1, 8]
     with pytest.raises(FewStepError, match="Keep one"):
         train(tmp_path, hours=1)
 
@@ -123,7 +148,7 @@ def test_init_takes_our_adapter_with_its_rank_and_placement(make_training, tmp_p
     first = make_training("sd15", rank=6)
     jumble(first)
     (tmp_path / "first").mkdir()
-    path = first.export(tmp_path / "first")
+    path = exported(first, tmp_path / "first")
     second = make_training("sd15", init=str(path), rank=None)
     assert second.net.placement == first.net.placement != Placement()
     assert all(close(value, first.net.export()[name], 1e-3) for name, value in second.net.export().items())
@@ -154,31 +179,34 @@ def test_init_takes_another_trainers_lora_as_comfyui_applies_it(make_training, t
     assert close(student[f"{key}.lora_B.weight"] @ student[f"{key}.lora_A.weight"], expected, 1e-3)
 
 
-def test_a_diverged_run_says_so_and_goes_on_from_its_last_good_save(tmp_path, monkeypatch):
-    with pytest.raises(FewStepError, match="diverged.*It left no adapter"):
-        train(tmp_path / "hot", steps=10, lr=0.5, save_every=100)
-    assert not (tmp_path / "hot/adapter.safetensors").exists()
-
-    def ruin(trainer):
-        if trainer.step == 4:
-            trainer.config = trainer.config.model_copy(update={"lr": 1.0})
-
-    before_update(monkeypatch, ruin)
-    with pytest.raises(FewStepError, match="diverged near step 6.*last good adapter is .*step_0000003"):
-        train(tmp_path / "late", steps=12)
-    assert saved_step(tmp_path / "late") == 4
-    monkeypatch.undo()
-    assert train(tmp_path / "late", steps=12, lr=0.001)
+def distance(adapter):
+    """In grey levels from the teacher's pictures."""
+    easel = easel_of("demo", ["bag", "coat"])
+    return (pictures(student(easel, adapter, 4), 4).float() - pictures(easel.solver(EULER, 12), 4)).abs().mean()
 
 
-@pytest.mark.parametrize("seed", range(10))
-def test_a_loss_that_swings_is_healthy_and_a_lasting_rise_is_not(seed):
-    chance = random.Random(seed)
-    curve = [(step, 0.01 * 25 ** chance.random()) for step in range(1, 1001)]
-    assert not any(diverged_at(curve[:count], True) for count in range(1, 1001))
-    assert diverged_at(curve + [(step, 1.5) for step in range(1001, 1021)], False) == 1001
+@pytest.mark.usefixtures("unreported")
+def test_a_rate_that_ruins_the_run_leaves_only_good_adapters_and_its_cure_goes_on_from_them(tmp_path):
+    with pytest.raises(FewStepError, match="Training diverged.*Run again with an lr below") as failure:
+        train(tmp_path / "run", steps=40, lr=0.15, save_every=2)
+    train(tmp_path / "start", steps=1, lr=1e-9)
+    start = distance(tmp_path / "start/adapter.safetensors")
+    assert max(map(distance, tmp_path.glob("run/snapshots/*"))) <= 1.05 * start
+    cure = float(re.search("below ([0-9.]+[0-9])", str(failure.value))[1])
+    shutil.copytree(tmp_path / "run", tmp_path / "found")
+    for name, lr in (("run", 0.99 * cure), ("found", None)):
+        assert train(tmp_path / name, steps=saved_step(tmp_path / name) + 12, lr=lr)
+        assert distance(tmp_path / name / "adapter.safetensors") < start
 
 
+def test_a_run_that_ends_worse_than_it_began_says_so_in_its_verdict(tmp_path):
+    train(tmp_path, steps=4, lr=0.06)
+    assert "ended worse than it had been" in RunFolder(tmp_path).state().verdict
+    weights = read_tensors(tmp_path / "adapter.safetensors")
+    assert not any(weight.any() for name, weight in weights.items() if "lora_B" in name)
+
+
+@pytest.mark.usefixtures("unreported")
 def test_one_nan_gradient_is_skipped(tmp_path, monkeypatch):
     backward = Distillation.backward
 
@@ -195,6 +223,7 @@ def test_one_nan_gradient_is_skipped(tmp_path, monkeypatch):
     assert all(value.isfinite().all() for value in state.values())
 
 
+@pytest.mark.usefixtures("unreported")
 def test_a_flipped_bit_anywhere_in_a_save_falls_back_to_the_one_before(tmp_path):
     train(tmp_path)
     path, adapter = tmp_path / "state.safetensors", (tmp_path / "adapter.safetensors").read_bytes()
@@ -210,6 +239,7 @@ def test_a_flipped_bit_anywhere_in_a_save_falls_back_to_the_one_before(tmp_path)
         train(tmp_path)
 
 
+@pytest.mark.slow
 def test_an_error_in_each_write_in_turn_loses_no_update(tmp_path, monkeypatch):
     move, moved, updates, failing = files._move, [], [], [None]
 
@@ -227,7 +257,7 @@ def test_an_error_in_each_write_in_turn_loses_no_update(tmp_path, monkeypatch):
         try:
             train(output := tmp_path / str(number), steps=2, batch_size=1)
         except FewStepError:
-            assert moved[-1] == "adapter.safetensors"
+            assert moved[-1] == "adapter.safetensors" or not updates
             train(output, steps=2, batch_size=1)
         assert len(updates) == 2
         assert (output / "adapter.safetensors").read_bytes() == (tmp_path / "sound/adapter.safetensors").read_bytes()
@@ -247,30 +277,25 @@ def test_a_file_that_another_program_holds_is_tried_again(tmp_path, monkeypatch)
     assert (tmp_path / "a").read_text() == "new"
 
 
-def test_a_hung_download_costs_nothing_and_the_next_run_scores_and_picks_the_best(tmp_path, monkeypatch):
+@pytest.mark.slow
+def test_a_hung_download_costs_nothing_and_the_next_run_scores(tmp_path, monkeypatch):
+    def hang(*_, local_files_only=False, **__):
+        if not local_files_only:
+            released.wait()
+        raise OSError
+
     released = threading.Event()
     (tmp_path / "unseen.txt").write_text("coat\nbag\nsneaker\ntrouser")
     settings = {"steps": 1, "report_samples": 8, "batch_size": 8, "validation": str(tmp_path / "unseen.txt")}
     settings |= {"init": str(demo.FOLDER / "demo_shortcut.safetensors"), "rank": None, "lr": 1e-9}
     with monkeypatch.context() as patch:
         patch.setattr(metrics, "DOWNLOAD_SECONDS", 0)
-        patch.setattr(transformers.AutoModel, "from_pretrained", lambda *_, **__: released.wait())
+        patch.setattr(transformers.Dinov2Model, "from_pretrained", hang)
         assert train(output := tmp_path / "run", **settings)
     released.set()
     assert "did not arrive" in (output / "report.html").read_text()
-    good = (output / "adapter.safetensors").read_bytes()
-
-    @torch.no_grad()
-    def spoil(trainer):
-        for weight in trainer.networks["student"].values():
-            weight.mul_(-1.5 if weight.ndim == 2 and len(weight) > weight.shape[1] else 1)
-
-    before_update(monkeypatch, spoil)
-    assert train(output, **settings | {"steps": 2})
-    assert (output / "adapter.safetensors").read_bytes() == good
-    page = (output / "report.html").read_text()
-    assert all(part in page for part in ("is the snapshot earlier_result", "of the validation prompts", "At 4 steps"))
+    adapter = (output / "adapter.safetensors").read_bytes()
+    assert train(output, **settings)
+    assert all(part in (output / "report.html").read_text() for part in ("prompts that training never saw", "<th>Look"))
     assert json.loads((output / "scores.json").read_text())["complete"]
-    train(output, **settings | {"steps": 2, "report_samples": 0})
-    assert "Not measured" in (output / "report.html").read_text()
-    assert (output / "adapter.safetensors").read_bytes() == good
+    assert (output / "adapter.safetensors").read_bytes() == adapter

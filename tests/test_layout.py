@@ -10,8 +10,8 @@ import pytest
 from harness import COMFYUI, ROOT
 
 COMFYUI_MODULES = {"comfy", "comfy_api", "comfy_extras", "execution", "folder_paths", "latent_preview"}
-COMFYUI_MODULES |= {"comfy_execution", "nodes", "server", "utils"}
-SHARED = {"errors", "files", "adapter_file", "samplers"}
+COMFYUI_MODULES |= {"comfy_execution", "nodes", "server", "utils", "comfyui_version"}
+SHARED = {"errors", "files", "progress", "graph_file", "adapter_file", "samplers"}
 # What each package may import besides itself and SHARED.
 MAY_IMPORT = {
     **dict.fromkeys(SHARED, set()),
@@ -19,10 +19,32 @@ MAY_IMPORT = {
     "training": set(),
     "host.bootstrap": {"ComfyUI"},
     "host.models": {"ComfyUI", "host.bootstrap"},
-    "host.sampling": {"ComfyUI", "host.models"},
-    "host.training": {"ComfyUI", "host.models", "training", "evaluation"},
-    "cli": {"ComfyUI", "host.bootstrap", "host.models", "host.sampling", "host.training", "training", "evaluation"},
-    "nodes": {"ComfyUI", "host.bootstrap", "host.models", "host.sampling", "training", "evaluation", "cli"},
+    "host.sampling": {"ComfyUI", "evaluation", "host.models"},
+    # A graph may hold this pack's own nodes.
+    "host.capture": {"ComfyUI", "host.models", "nodes"},
+    "host.network": {"ComfyUI", "host.models", "host.capture", "training"},
+    "run": {"ComfyUI", "host.models", "host.capture", "host.network", "host.sampling", "training", "evaluation"},
+    "cli": {
+        "ComfyUI",
+        "host.bootstrap",
+        "host.capture",
+        "host.models",
+        "host.sampling",
+        "run",
+        "training",
+        "evaluation",
+    },
+    "nodes": {
+        "host.capture",
+        "ComfyUI",
+        "host.bootstrap",
+        "host.models",
+        "host.sampling",
+        "training",
+        "evaluation",
+        "cli",
+        "run",
+    },
 }
 
 
@@ -61,6 +83,7 @@ def test_every_imported_library_is_required_by_the_pack_or_by_comfyui():
     required = set(re.findall(r"^[\w-]+", listed.lower(), re.MULTILINE))
     imported = {name.split(".")[0] for package in MAY_IMPORT for file in files_of(package) for name in imports(file)}
     optional = {"bitsandbytes", "torch_fidelity"}
+    required |= {"filelock", "jinja2", "huggingface_hub"}  # torch and transformers require them.
     libraries = imported - sys.stdlib_module_names - COMFYUI_MODULES - optional - {"fewstep"}
     distributions = packages_distributions()
     assert [name for name in libraries if not required & set(map(str.lower, distributions.get(name, [])))] == []

@@ -4,6 +4,7 @@ import pytest
 import scipy.linalg
 import torch
 from fewstep.evaluation.metrics import frechet_distance, kernel_distance, recall
+from fewstep.samplers.corrections import Corrections
 from fewstep.samplers.embedding import StepEmbedding
 from fewstep.samplers.noise import ImageNoise, Stream
 from fewstep.samplers.placement import Placement, as_if_at
@@ -68,9 +69,10 @@ def test_a_rollout_follows_the_exact_path_everywhere_and_beats_euler(schedule):
     assert torch.allclose(rollout.at(torch.zeros(64)), rollout.end, atol=1e-6)
 
 
+@pytest.mark.parametrize("counts", [(1, 2, 4), (4, 8)])
 @pytest.mark.parametrize("denoise", [1, 0.9, 0.3])
-def test_a_placement_descends_from_denoise_and_only_lowers_long_jumps(denoise):
-    placement = Placement.for_model(EPSILON, predicts_noise=True)
+def test_a_placement_descends_from_denoise_and_only_lowers_long_jumps(denoise, counts):
+    placement = Placement.for_model(EPSILON, predicts_noise=True, counts=counts)
     for steps in range(1, 129):
         positions = placement.positions(steps, denoise)
         assert (positions[0], positions[-1], len(positions)) == (denoise, 0, steps + 1)
@@ -187,3 +189,34 @@ def test_a_flash_students_later_steps_stay_under_half_its_reach():
         assert (sigmas.diff() < 0).all()
         assert sigmas[1] <= placement.reach / 2 + 1e-3
     assert sigmas[1] == pytest.approx(placement.reach / 2, abs=1e-3)
+
+
+def test_counts_above_the_trained_ones_take_the_first_jump_of_the_highest():
+    placement = Placement.for_model(EPSILON, predicts_noise=True, counts=(4, 8))
+    stops = [float(placement.positions(steps)[1]) for steps in (4, 8, 9, 32, 127)]
+    assert stops[0] < stops[1]
+    assert stops[1:] == pytest.approx([stops[1]] * 4)
+
+
+@pytest.mark.parametrize("predicts_noise", [True, False])
+def test_a_default_flash_student_needs_no_placement_on_sds_schedule(predicts_noise):
+    assert Placement.for_model(EPSILON, predicts_noise, hears_the_jump=False, counts=(4, 8)) == Placement()
+
+
+def test_history_makes_euler_steps_nearly_second_order():
+    net, noise = Gaussians(), Stream(0).normal((64, 1), torch.device("cpu"))
+    end = net.exact_state(noise, torch.zeros(64))
+
+    def error(history):
+        corrections = Corrections(values=((0.0, history),))
+        return (generate(net, "shortcut", noise, [CONDITIONAL] * 64, 16, 1, corrections=corrections) - end).norm()
+
+    assert error(0.5) < 0.5 * error(0)
+
+
+def test_corrections_belong_to_their_jump_and_never_to_the_plain_velocity():
+    corrections = Corrections(((1, 0.5), (0.5, 0)), ((0.3, 0), (0.1, 0.2), (0, 0.5)))
+    halves = corrections.of_steps(torch.tensor([1, 0.499, 0]), torch.ones(2))
+    assert torch.equal(halves, torch.tensor([[0.3, 0], [0.1, 0.2]]))
+    others = corrections.of_steps(torch.tensor([1, 0.6, 0.595]), torch.tensor([0.4, 0]))
+    assert others.tolist() == [[0, 0.5], [0, 0]]

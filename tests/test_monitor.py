@@ -2,12 +2,16 @@
 
 import errno
 import shutil
+import sys
+import time
 from threading import Thread
 
 import pytest
 import torch
+from fewstep import progress
+from fewstep.run.folder import RunFolder
+from fewstep.run.monitor import Monitor
 from fewstep.training.config_file import build_config
-from fewstep.training.monitor import Monitor
 from PIL import Image
 from quick_runs import QUICK
 from tqdm import tqdm
@@ -17,21 +21,38 @@ pytestmark = pytest.mark.filterwarnings("ignore::pytest.PytestUnhandledThreadExc
 
 
 def watch(folder, preview=lambda: Image.new("RGB", (8, 8)), damage=lambda monitor: None):
-    """The steps whose preview was announced, of a run that has to reach its end."""
-    config, events = build_config(QUICK | {"output": str(folder), "steps": STEPS, "preview_every": 20}), []
-    with Monitor(config, 0, preview, events.append) as monitor:
+    """The steps that have a preview, of a run that has to reach its end."""
+    config, run = build_config(QUICK | {"output": str(folder), "steps": STEPS, "preview_every": 20}), RunFolder(folder)
+    with Monitor(run, config, 0, preview) as monitor:
         damage(monitor)
         for _ in range(STEPS):
             monitor.after_update({"distil": 0.5})
-    assert events[-1]["step"] == STEPS
-    return [event["step"] for event in events if "preview" in event]
+    return [int(path.stem) for path in run.previews()]
 
 
 @pytest.fixture
 def warnings(monkeypatch):
     said = []
-    monkeypatch.setattr("fewstep.training.monitor.log.warning", lambda text, *values: said.append(text % values))
+    monkeypatch.setattr("fewstep.run.monitor.log.warning", lambda text, *values: said.append(text % values))
     return said
+
+
+def test_a_bar_reports_its_count_and_the_time_left(monkeypatch):
+    events = []
+    monkeypatch.setattr(progress, "listeners", [events.append])
+    bar = progress.Bar(desc="Encoding", total=101, mininterval=0)
+    time.sleep(0.05)
+    bar.update()
+    elapsed = bar.format_dict["elapsed"]
+    assert (events[-1].phase, events[-1].done, events[-1].total) == ("Encoding", 1, 101)
+    assert 5 <= events[-1].seconds_left <= 100 * elapsed
+    bar.close()
+
+
+def test_training_needs_no_tensorboard(tmp_path, monkeypatch, warnings):
+    monkeypatch.setitem(sys.modules, "tensorboard", None)
+    assert watch(tmp_path) == [20, 40, 60]
+    assert not warnings and not (tmp_path / "tensorboard").exists()
 
 
 def test_a_preview_that_runs_out_of_memory_is_tried_again_next_time(tmp_path, warnings):
@@ -66,7 +87,7 @@ def test_a_full_disk_under_the_bar_and_tensorboard(tmp_path, warnings):
         monitor.board.file_writer.event_writer._general_file_writer.write = full
 
     assert watch(tmp_path, damage=fill) == [20, 40, 60]
-    assert {warning.split(" failed")[0] for warning in warnings} == {"The TensorBoard log", "The progress bar"}
+    assert {warning.split(" failed")[0] for warning in warnings} == {"The TensorBoard log"}
     # The report's model loads in a thread, with a bar of its own.
     (other := Thread(target=lambda: tqdm(total=1).close(), daemon=True)).start()
     other.join(30)

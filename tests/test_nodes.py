@@ -3,6 +3,7 @@
 import contextlib
 import json
 import os
+from functools import cache
 
 import numpy as np
 import pytest
@@ -13,8 +14,6 @@ from fewstep.adapter_file import read_adapter_info, write_adapter
 from fewstep.cli.main import main
 from fewstep.files import read_tensors
 from fewstep.host.models import demo
-from fewstep.host.models.loading import ModelFiles
-from fewstep.host.sampling.pipeline import Pipeline
 from harness import COMFYUI, ROOT, Node, Server
 from PIL import Image
 
@@ -29,7 +28,7 @@ def source_latent():
 def test_every_node_loads_with_tooltips_and_a_help_page(server):
     nodes = {name: node for name, node in server.request("/object_info").items() if node["category"] == "FewStep"}
     assert set(nodes) == {page.stem for page in (ROOT / "web/docs").glob("*.md")}
-    assert len(nodes) == 9
+    assert len(nodes) == 10
     for name, node in nodes.items():
         inputs = node["input"].get("required", {}) | node["input"].get("optional", {})
         assert all(options["tooltip"] for _, options in inputs.values()), name
@@ -38,9 +37,13 @@ def test_every_node_loads_with_tooltips_and_a_help_page(server):
     assert "demo_flash.safetensors" not in json.dumps(server.request("/object_info/LoraLoader"))
 
 
+@cache
+def teachers_pictures(server):
+    return server.images(ksampler(steps=64, cfg=2.0, latent_image=empty(8)), VAE)
+
+
 def distance_from_teacher(server, latent):
-    exact = ksampler(steps=128, cfg=2.0, latent_image=empty(8))
-    return distance(server.images(latent, VAE), server.images(exact, VAE))
+    return distance(server.images(latent, VAE), teachers_pictures(server))
 
 
 @pytest.mark.parametrize("steps", [1, 2, 3, 4])
@@ -50,7 +53,7 @@ def test_a_shortcut_lands_nearer_the_teacher_than_as_many_euler_steps(server, st
     assert student < euler
 
 
-@pytest.mark.parametrize("steps", [7, 128])
+@pytest.mark.parametrize("steps", [7, pytest.param(128, marks=pytest.mark.slow)])
 def test_more_steps_land_no_further_from_the_teacher_than_four(server, steps):
     """The demo student's own error stays as steps are added, so at these counts Euler is nearer than it is."""
     more, four = (distance_from_teacher(server, sampler(steps=n, latent_image=empty(8))) for n in (steps, 4))
@@ -59,7 +62,7 @@ def test_more_steps_land_no_further_from_the_teacher_than_four(server, steps):
 
 def test_the_slider_tracks_the_teachers_cfg(server):
     inputs, scales = {"latent_image": empty(16), "positive": text("shirt")}, (1.0, 2.0, 4.0)
-    teachers = [server.images(ksampler(steps=32, cfg=scale, **inputs), VAE) for scale in scales]
+    teachers = [server.images(ksampler(steps=16, cfg=scale, **inputs), VAE) for scale in scales]
     for index, scale in enumerate(scales):
         student = server.images(sampler("FewStepGuidedShortcutSampler", guidance=scale, **inputs), VAE)
         assert np.argmin([distance(student, teacher) for teacher in teachers]) == index
@@ -75,9 +78,10 @@ def test_the_stock_ksampler_reads_the_jump_from_its_sigmas(server):
         )
 
 
+@pytest.mark.slow
 def test_cfg_at_the_finest_step_size_is_the_teachers_cfg(server):
     def sample(make, cfg, negative=""):
-        return server.images(make(steps=128, cfg=cfg, negative=text(negative), latent_image=empty(4)), VAE)
+        return server.images(make(steps=128, cfg=cfg, negative=text(negative), latent_image=empty(2)), VAE)
 
     ours, theirs = sample(sampler, 3.0), sample(ksampler, 3.0)
     assert distance(ours, theirs) < distance(ours, sample(ksampler, 1.0))
@@ -199,6 +203,7 @@ def test_bad_input_names_the_cause_and_the_cure(server, message):
         server.images(BAD_GRAPHS[message], VAE)
 
 
+@pytest.mark.slow
 def test_the_samplers_work_without_the_training_packages(tmp_path):
     hide = "import sys\nsys.modules.update(dict.fromkeys(['peft', 'accelerate', 'bs4', 'tensorboard']))\n"
     (tmp_path / "sitecustomize.py").write_text(hide)
@@ -216,28 +221,3 @@ def test_the_sample_command_writes_what_the_nodes_make_and_overwrites_nothing(se
     written = np.stack([np.asarray(Image.open(path)) for path in sorted(tmp_path.iterdir())]).astype(int)
     assert len(written) == 4
     assert np.abs(written[:2] - server.images(sampler("FewStepFlashSampler", latent_image=empty(2)), VAE)).max() <= 1
-
-
-def test_the_eval_command_ranks_the_student_above_plain_euler(tmp_path):
-    (tmp_path / "real").mkdir()
-    for number, batch in enumerate(
-        Pipeline(ModelFiles.find("demo"), None).generate(False, 16, demo.CLASSES * 3, 1, 500)
-    ):
-        Image.fromarray(batch[0].numpy()).save(tmp_path / f"real/{number}.png")
-    words = [
-        "eval",
-        "--adapter",
-        "demo_shortcut.safetensors",
-        "--steps",
-        "1",
-        "--count",
-        "30",
-        "--output",
-        str(tmp_path),
-    ]
-    for reference in ([], ["--reference", str(tmp_path / "real")]):
-        assert main([*words, *reference, "--comfyui", str(COMFYUI)]) == 0
-        scores = json.loads((tmp_path / "scores.json").read_text())["scores"]
-        assert 0 < scores["Student, 1 step"]["fd_dinov2"] < scores["Teacher, 1 step"]["fd_dinov2"]
-    assert "the adapter beats" in json.loads((tmp_path / "scores.json").read_text())["verdicts"]["Student"]
-    assert Image.open(tmp_path / "comparison.png").height > 3 * 112

@@ -2,16 +2,20 @@
 
 import pytest
 import torch
+from fewstep.errors import FewStepError
 from fewstep.samplers.noise import Stream
 from fewstep.samplers.placement import Placement, as_if_at
 from fewstep.samplers.schedule import data_to_velocity, per_row, velocity_to_data
+from fewstep.training.contract import TeacherPath
 from fewstep.training.generate import generate
+from fewstep.training.objectives import corrections_of
 from fewstep.training.objectives.consistency import draw_dyadic_jumps
 from fewstep.training.objectives.flash import mixture_weights
-from fewstep.training.objectives.losses import WeightedSum
+from fewstep.training.objectives.losses import WeightedSum, feature_distance
 from fewstep.training.objectives.realism import Samples
 from fewstep.training.objectives.saturation import one_sided_target
-from fewstep.training.objectives.shortcut import draw_positions
+from fewstep.training.objectives.steps import draw_steps
+from fewstep.training.teacher import roll_out
 from gaussians import CONDITIONAL, EPSILON, LINEAR, Gaussians, objective_for
 
 CPU = torch.device("cpu")
@@ -20,8 +24,8 @@ CPU = torch.device("cpu")
 class Learning(Gaussians):
     """The student adds a line in x, from a learnt table of levels and jumps, to the teacher's velocity or noise."""
 
-    def __init__(self, schedule, hears_the_jump):
-        super().__init__(schedule=schedule)
+    def __init__(self, schedule, hears_the_jump, span=(1, 0)):
+        super().__init__(schedule=schedule, span=span)
         self.hears_the_jump = hears_the_jump
         self.lines = torch.nn.Parameter(torch.zeros(1, 2, 33, 33))
 
@@ -39,12 +43,14 @@ class Learning(Gaussians):
 
 
 def train(net, objective, updates=120):
-    optimizer = torch.optim.Adam([net.lines])
+    learnt = corrections_of(objective)
+    optimizer = torch.optim.Adam([net.lines, *([learnt.weights] if learnt else [])])
     for step in range(updates):
         optimizer.zero_grad()
         objective.backward(step, step / updates)
         optimizer.param_groups[0]["lr"] = 0.03 * (1 - step / updates)
         optimizer.step()
+    return learnt and learnt.export()
 
 
 each_schedule = pytest.mark.parametrize("schedule", [LINEAR, EPSILON], ids=["flow", "epsilon"])
@@ -55,10 +61,10 @@ FINE = {"teacher_steps": 16, "rollout_reuse": 64, "adversarial": 0, "dmd": 0}
 @pytest.mark.parametrize(
     "settings",
     [
-        {"method": "shortcut", **FINE},
-        {"method": "flash", **FINE},
-        {"method": "flash", "targets": "paper", **FINE, "teacher_steps": 96},
-        {"method": "shortcut", "targets": "paper", "consistency_share": 0.9},
+        {"method": "shortcut", "for_steps": [1, 4], **FINE},
+        {"method": "flash", "for_steps": [1, 4], **FINE},
+        pytest.param({"method": "flash", "targets": "paper", **FINE, "teacher_steps": 96}, marks=pytest.mark.slow),
+        pytest.param({"method": "shortcut", "targets": "paper", "consistency_share": 0.9}, marks=pytest.mark.slow),
     ],
     ids=["shortcut", "flash", "flash-paper", "shortcut-paper"],
 )
@@ -69,14 +75,14 @@ def test_each_objective_learns_the_end_of_the_teachers_path(settings, schedule):
         net.placement = Placement()
     end = net.exact_state(noise, torch.zeros(64))
 
-    def error(steps):
-        return (generate(net, method, noise, [CONDITIONAL] * 64, steps, 1) - end).square().mean().sqrt()
+    def error(steps, corrections=None):
+        return (generate(net, method, noise, [CONDITIONAL] * 64, steps, 1, 0, corrections) - end).square().mean().sqrt()
 
     assert error(1) > 0.25
-    train(net, objective_for(net, 64, **settings), 120 if "teacher_steps" in settings else 400)
+    corrections = train(net, objective_for(net, 64, **settings), 120 if "teacher_steps" in settings else 400)
     # The paper's Flash learns from Euler steps, which fall a little short themselves.
-    assert error(1) < 0.06
-    four_steps = generate(net, method, noise, [CONDITIONAL] * 64, 4, 1)
+    assert error(1, corrections) < 0.06
+    four_steps = generate(net, method, noise, [CONDITIONAL] * 64, 4, 1, 0, corrections)
     assert (four_steps.mean().item(), four_steps.std().item()) == pytest.approx((1, 0.3), abs=0.04)
 
 
@@ -99,10 +105,91 @@ def test_at_batch_one_every_jump_size_occurs():
     dyadic = [draw_dyadic_jumps(Stream(draw), 1) for draw in range(200)]
     assert {round(1 / width.item()) for _, width in dyadic} == {1, 2, 4, 8, 16, 32, 64, 128}
     assert all((start / width).item().is_integer() and width <= start <= 1 for start, width in dyadic)
-    draws = [draw_positions(Placement(), Stream(draw), 1) for draw in range(3000)]
-    start, stop = map(torch.cat, zip(*draws, strict=True))
-    assert ((stop >= 0) & (stop < start) & (start <= 1)).all()
-    assert set(range(1, 17)) | {128} <= set((1 / (start - stop)).round().int().tolist())
+
+
+@pytest.mark.parametrize("method", ["shortcut", "flash"])
+def test_most_rows_are_at_the_counts_asked_for_and_no_step_is_longer_than_theirs(method):
+    net = Gaussians()
+    settings = objective_for(net, method=method, for_steps=[6, 3]).settings
+    steps = draw_steps(net, settings, Stream(0), 4000)
+    assert 0.65 < torch.isin(steps.count, torch.tensor([3, 6])).float().mean() < 0.95
+    assert set(range(3, 33)) <= set(steps.count.tolist())
+    assert ((steps.stop >= 0) & (steps.stop < steps.start) & (steps.start <= steps.before) & (steps.before <= 1)).all()
+    assert (steps.start - steps.stop).max() <= 1 / 2
+
+
+class Fenced(Learning):
+    """Records the levels at which any role is called."""
+
+    def velocity(self, role, x, level, conditions, guidance=None, jump=None):
+        self.seen = torch.cat([getattr(self, "seen", level), level])
+        return super().velocity(role, x, level, conditions, guidance, jump)
+
+
+@pytest.mark.parametrize("span", [(0.6, 0), (1, 0.4), (0.7, 0.2)])
+@pytest.mark.parametrize("method", ["shortcut", "flash"])
+def test_training_stays_within_the_teachers_span_and_learns_it(method, span):
+    net, noise = Fenced(LINEAR, method == "shortcut", span), Stream(0).normal((64, 1, 8, 8), CPU)
+    start, low = net.start(noise, None), torch.full((64,), float(span[1]))
+    wanted = net.exact_state(noise, low)
+    if method == "flash" and span[1]:
+        # The picture that the teacher foresees where it stops.
+        wanted = velocity_to_data(wanted, net.velocity("teacher", wanted, low, [CONDITIONAL] * 64), low)
+
+    def error(corrections=None):
+        found, top = generate(net, method, noise, [CONDITIONAL] * 64, 1, 1, 0, corrections), low * 0 + span[0]
+        if method == "flash":
+            found = velocity_to_data(start, net.velocity("student", start, top, [CONDITIONAL] * 64, jump=top), top)
+        return (found - wanted).square().mean().sqrt()
+
+    before = error()
+    assert error(train(net, objective_for(net, 32, method=method, for_steps=1, **FINE), 80)) < 0.3 * before
+    objective_for(net, 32, method=method, for_steps=1).backward(0, 0.9)
+    assert span[1] - 1e-6 <= net.seen.min() <= net.seen.max() <= span[0] + 1e-6
+
+
+def distilled(net, steps, adds_noise=False):
+    net.path = TeacherPath(net.schedule.level(torch.linspace(1, 0, steps + 1)), True, adds_noise)
+    return net
+
+
+def test_a_distilled_teachers_own_steps_are_the_path_and_the_default_halves_them():
+    net, noise = distilled(Learning(LINEAR, True), 4), Stream(0).normal((64, 1, 8, 8), CPU)
+    own = generate(net, "teacher", noise, [CONDITIONAL] * 64, 4, 1)
+    objective = objective_for(net, 32, method="shortcut", rollout_reuse=64)
+    assert (objective.settings.for_steps, objective.auxiliary_networks()) == ((2,), {})
+    found = generate(net, "shortcut", noise, [CONDITIONAL] * 64, 2, 1, 0, train(net, objective, 80))
+    assert (found - own).abs().mean() < 0.2 * (net.exact_state(noise, torch.zeros(64)) - own).abs().mean()
+    with pytest.raises(FewStepError, match="already takes only 4"):
+        objective_for(net, method="flash", for_steps=4)
+    with pytest.raises(FewStepError, match="need a many-step teacher"):
+        objective_for(net, preset="flash_sd15")
+
+
+def test_a_teacher_that_adds_noise_teaches_flash_its_last_call_within_each_step():
+    net, noise = distilled(Gaussians(), 4, adds_noise=True), Stream(0).normal((4000, 1), CPU)
+    rollout, half = roll_out(net, noise, 16, [CONDITIONAL] * 4000, torch.ones(4000)), torch.full((4000,), 0.5)
+    second = rollout.states[1], half + 0.25
+    foreseen = velocity_to_data(second[0], net.velocity("teacher", *second, [CONDITIONAL] * 4000), second[1])
+    assert torch.allclose(rollout.end_for(half), foreseen)
+    assert torch.allclose(rollout.at(half), rollout.states[2], atol=1e-5)
+    for level in (half, half + 0.1):
+        left = (rollout.at(level) - per_row(1 - level, noise) * foreseen) / per_row(level, noise)
+        assert left.std().item() == pytest.approx(1, abs=0.05)
+    with pytest.raises(FewStepError, match="Use method flash"):
+        objective_for(net, method="shortcut")
+
+
+def test_a_few_huge_channels_do_not_blind_the_perceptual_loss():
+    found, wanted = Stream(0).normal((2, 2, 64, 1, 4, 4), CPU)
+    offset = torch.zeros(64, 1, 1, 1).index_fill(0, torch.arange(3), 1000)
+    assert torch.isclose(feature_distance(found + offset, wanted + offset), feature_distance(found, wanted), 1e-3)
+    assert feature_distance(wanted, wanted) == 0
+
+
+def test_shortcut_pays_for_a_critic_only_at_one_or_two_steps():
+    for counts, networks in (([4, 8], set()), ([2, 4], {"critic"})):
+        assert objective_for(Gaussians(), method="shortcut", for_steps=counts).auxiliary_networks().keys() == networks
 
 
 def test_only_a_finishing_jump_may_overshoot_what_the_vae_clips():
@@ -189,13 +276,6 @@ def test_only_finished_samples_meet_the_critic_which_is_told_their_jump():
     level, jump = seen["student"]
     assert 0 < len(seen["critic"][1]) < len(jump)
     assert torch.equal(seen["critic"][1], jump[torch.isclose(jump, level)])
-
-
-def test_flash_gives_the_critic_only_its_first_steps_samples_unless_it_follows_the_paper():
-    for targets, share in (("rollouts", 0.85 * 0.4), ("paper", 1)):
-        net = Gaussians()
-        objective_for(net, 1000, method="flash", targets=targets, dmd=1, teacher_steps=4).backward(0, 0.0)
-        assert net.rows["critic"] / 1000 == pytest.approx(share, abs=0.05)
 
 
 def test_the_discriminator_learns_and_then_pulls_towards_real_data():

@@ -5,8 +5,9 @@ import math
 import pytest
 import torch
 from fewstep.errors import FewStepError
-from fewstep.host.training import card, rehearsal
-from fewstep.host.training.fitting import Fit, Limits, choose, step_down
+from fewstep.host.network import card
+from fewstep.run import rehearsal
+from fewstep.run.fitting import Fit, Limits, choose, step_down
 from fewstep.training import loss_scale
 from fewstep.training.contract import Passes
 from fewstep.training.data.read_ahead import ReadAhead
@@ -52,17 +53,17 @@ def test_only_the_product_of_batch_size_and_accumulation_decides_an_update(make_
     for batch_size, accumulation in ((4, 1), (1, 4)):
         settings = EVERY_TERM | {"batch_size": batch_size, "accumulation": accumulation, "rollout_reuse": 1}
         jumble(training := make_training("sd3", **settings))
-        results.append([training.trainer.update() for _ in range(2)])
+        results.append([training.trainer.descend() for _ in range(2)])
     assert any("critic" in losses for losses in results[0])
     assert all(split == pytest.approx(whole, rel=2e-3) for whole, split in zip(*results, strict=True))
 
 
 def test_one_teacher_call_serves_every_pass_of_an_update():
     net = Gaussians()
-    objective = objective_for(SplitDenoiser(net, 8), 4, method="flash", guidance=3, dmd=0, rollout_window=1)
+    objective = objective_for(SplitDenoiser(net, 8), 4, method="flash", guidance=3, dmd=0, rollout_reuse=4)
     for step in range(8):
         objective.backward(step, 0, Passes(1))
-    assert (net.calls["student"], net.calls["teacher"], net.rows["teacher"]) == (32, 2 * 12, 2 * 12 * 8)
+    assert (net.calls["student"], net.calls["teacher"], net.rows["teacher"]) == (32, 2 * 16, 2 * 16 * 8)
 
 
 def test_each_batch_is_read_once_and_before_it_is_needed():
@@ -83,7 +84,7 @@ def test_fp16_makes_an_update_again_when_it_overflows_and_saves_its_scale(make_t
     for precision in ("fp32", "fp16"):
         jumble(training := make_training("sd3", **EVERY_TERM, targets="paper", precision=precision))
         trainer = training.trainer
-        assert trainer.update()
+        assert trainer.descend()
         results[precision] = trainer.gradients
     assert trainer.step == 1 < trainer.loss_scale.value < 2.0**24
     assert all(close(results["fp16"][name], wanted, 0.05) for name, wanted in results["fp32"].items())
@@ -95,10 +96,10 @@ def test_fp16_makes_an_update_again_when_it_overflows_and_saves_its_scale(make_t
 def test_a_loss_that_is_not_finite_is_no_overflow(make_training):
     trainer = make_training("sd3", precision="fp16", perceptual=0).trainer
     next(iter(trainer.networks["student"].values())).data.fill_(math.nan)
-    assert trainer.update() == trainer.update() == {}
+    assert trainer.descend() == trainer.descend() == {}
     assert trainer.loss_scale.value == loss_scale.FIRST
     with pytest.raises(FewStepError, match="NaN or infinite"):
-        trainer.update()
+        trainer.descend()
 
 
 def starve(training, fits, monkeypatch):
@@ -119,12 +120,12 @@ def test_a_lack_of_memory_steps_down_and_makes_the_same_update(make_training, mo
     for training in (roomy, starved):
         training.trainer.load_state_dict(roomy.trainer.state_dict())
     starve(starved, lambda rows: rows == 1 or not torch.is_grad_enabled(), monkeypatch)
-    assert starved.trainer.update() == pytest.approx(roomy.trainer.update(), rel=1e-3)
+    assert starved.trainer.descend() == pytest.approx(roomy.trainer.descend(), rel=1e-3)
     assert (starved.trainer.step, starved.pace.fit.images) == (1, 1)
     assert "Memory ran out in step 1, which is made again with 2 per pass" in caplog.text
     starve(starved, lambda _: False, monkeypatch)
     with pytest.raises(torch.OutOfMemoryError):
-        starved.trainer.update()
+        starved.trainer.descend()
 
 
 def test_the_rehearsal_meets_every_later_term_and_changes_nothing(make_training, monkeypatch):
@@ -133,8 +134,8 @@ def test_the_rehearsal_meets_every_later_term_and_changes_nothing(make_training,
     starve(rehearsed, lambda rows: rehearsed.net.roles.active != "critic" or rows == 1, monkeypatch)
     rehearsal.fit_to_card(rehearsed, 1)
     assert rehearsed.pace.fit.images == 1
-    assert rehearsed.trainer.update() == pytest.approx(plain.trainer.update(), rel=1e-3)
-    assert card.peak_bytes(rehearsed.base.device) > 0
+    assert rehearsed.trainer.descend() == pytest.approx(plain.trainer.descend(), rel=1e-3)
+    assert card.peak_bytes(rehearsed.net.device) > 0
 
 
 def peak_of(fit, blocks=10):

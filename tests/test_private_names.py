@@ -4,11 +4,13 @@ import ast
 
 import comfy.model_management
 import comfy.sd
+import pytest
 import tiny
 import torch
-from fewstep.host.models.families import family_named
 from fewstep.host.models.fingerprint import take_fingerprint
-from fewstep.host.training.roles import LoraRoles
+from fewstep.host.models.loading import compute_dtype
+from fewstep.host.network.backprop import Kept
+from fewstep.host.network.roles import LoraRoles
 from fewstep.training import torch_internals
 from harness import COMFYUI, ROOT
 
@@ -16,16 +18,20 @@ from harness import COMFYUI, ROOT
 def test_each_private_name_is_used_in_one_place():
     uses = [
         (file.name, node.attr)
-        for package in ("cli", "evaluation", "host", "nodes", "samplers", "training")
+        for package in ("cli", "evaluation", "host", "nodes", "run", "samplers", "training")
         for file in (ROOT / package).rglob("*.py")
         for node in ast.walk(ast.parse(file.read_text(encoding="utf-8")))
         if isinstance(node, ast.Attribute) and node.attr.startswith("_") and not node.attr.endswith("__")
-        if ast.unparse(node.value) not in ("self", "cls", "os") and f"def {node.attr}(" not in file.read_text("utf-8")
+        if ast.unparse(node.value) not in ("self", "other", "cls", "os")
+        and f"def {node.attr}(" not in file.read_text("utf-8")
     ]
-    assert [use for use in uses if use[0] != "torch_internals.py"] == [
+    assert {use for use in uses if use[0] != "torch_internals.py"} == {
+        ("backprop.py", "_version"),
+        ("loading.py", "_is_avx512_bf16_supported"),
         ("roles.py", "_register_custom_module"),
         ("roles.py", "_active_adapter"),
-    ]
+        ("rows.py", "_copy_with"),
+    }
 
 
 def test_torchs_list_operations_and_bf16_probe():
@@ -35,7 +41,16 @@ def test_torchs_list_operations_and_bf16_probe():
     torch_internals.mul_each_(values, 2)
     torch_internals.add_each_(values, targets, alpha=-0.5)
     assert values[0] == 5
-    assert isinstance(torch_internals.has_native_bf16(torch.device("cpu")), bool)
+    assert compute_dtype("auto") in (torch.bfloat16, torch.float32)
+
+
+def test_torch_counts_the_writes_to_a_tensor():
+    tensor = torch.ones(2, requires_grad=True) * 1
+    copied, shared = Kept(tensor), Kept(tensor, copies=False)
+    tensor += 1
+    assert copied.tensor().tolist() == [1, 1]
+    with pytest.raises(RuntimeError, match="overwritten"):
+        shared.tensor()
 
 
 def test_torchs_limit_on_compiled_forms():
@@ -47,7 +62,8 @@ def test_torchs_limit_on_compiled_forms():
 def test_peft_switches_roles_without_freezing_or_casting(recwarn):
     network = torch.nn.Sequential(torch.nn.Linear(3, 2))
     x, base = torch.ones(1, 3), network(torch.ones(1, 3))
-    roles = LoraRoles(network, family_named("SD3"), ["student", "critic"], 2, "all", torch.device("cpu"))
+    roles = LoraRoles()
+    roles.add_to(network, (), ["student", "critic"], 2, "all", torch.device("cpu"))
     assert [str(warning.message) for warning in recwarn if "peft" in warning.filename] == []
     for role, value in (("student", 1.0), ("critic", 2.0)):
         for weight in roles.trainable(role).values():
@@ -63,8 +79,7 @@ def test_peft_switches_roles_without_freezing_or_casting(recwarn):
 def test_comfyui_has_the_attributes_that_the_denoiser_sets():
     assert hasattr(tiny.build("sd3").model, "manual_cast_dtype")
     for control in (tiny.control_net(), tiny.t2i_adapter()):
-        assert {"cond_hint_original", "cond_hint", "timestep_range"} <= vars(control).keys()
-    assert hasattr(tiny.t2i_adapter(), "control_input")
+        assert all(hasattr(control, name) for name in ("previous_controlnet", "pre_run", "cleanup", "get_control"))
     assert "sdpa_kernel(SDPA_BACKEND_PRIORITY" in (COMFYUI / "comfy/ops.py").read_text(encoding="utf-8")
     # The flag came with the kernels that have no backward pass.
     if "comfy-kitchen" in (COMFYUI / "requirements.txt").read_text():

@@ -8,10 +8,11 @@ import re
 
 import pytest
 import torch
-from checked_data import captions, checked
+from checked_data import captions, captions_in, checked
 from data_folders import picture, write_clean
 from fewstep.errors import FewStepError
 from fewstep.training.data.sources import DEFAULT_PROMPTS, Findings, Scanner
+from PIL import Image
 
 import nodes
 
@@ -33,6 +34,9 @@ def write(path, text):
         ("a.jsonl", "\n".join(json.dumps({"Text": prompt, "seed": 1}) for prompt in PROMPTS)),
         ("a.jsonl", "\n".join(map(json.dumps, PROMPTS))),
         ("a.json", json.dumps(PROMPTS)),
+        ("a.json", json.dumps({"prompts": PROMPTS})),
+        ("a.csv", "Prompts\n" + "\n".join(PROMPTS)),
+        ("a.txt", "a bag, red --n blurry --w 768\na coat --ar 2:3 --v 6\n" + PROMPTS[2]),
         (
             "captions_val2017.json",
             json.dumps(
@@ -46,6 +50,18 @@ def write(path, text):
 )
 def test_a_table_of_prompts_is_its_plain_list(tmp_path, name, text):
     assert checked(write(tmp_path / name, text)).digest() == "3 items, 75e8b67a24240d58"
+
+
+@pytest.mark.parametrize("cell", ['"OPEN" on a door', '"""OPEN"" on a door"'])
+@pytest.mark.parametrize("rest", ["\tid", ""])
+def test_a_tsv_row_may_open_with_a_quote_mark(tmp_path, cell, rest):
+    assert captions(write(tmp_path / "a.tsv", f"prompt{rest}\n{cell}{rest}\nbag{rest}")) == ['"OPEN" on a door', "bag"]
+
+
+def test_options_that_are_left_out_are_told(tmp_path):
+    dataset = checked(write(tmp_path / "a.txt", "bag --n blurry\ncoat --w 768\na hat --and no more"))
+    assert captions_in(dataset) == ["a hat --and no more", "bag", "coat"]
+    assert ["--n and --w are left out" in note for note in dataset.findings.notes] == [True]
 
 
 def test_a_folder_of_text_files(tmp_path):
@@ -87,6 +103,7 @@ def test_a_table_meant_for_images_is_not_taken_for_prompts(tmp_path):
         ("a {bag|coat}", ["a bag", "a coat"]),
         ("{|a {red|blue}} bag", ["a blue bag", "a red bag", "bag"]),
         ("__Clothes__, __sub/hue__", [f"{a}, red" for a in ("bag", "long coat", "red hat", "short coat")]),
+        ("__SUB/*__ hat\n__*/hue__ bag", ["blue hat", "red bag", "red hat"]),
         ("# all\n  #bags\nbag # why\n// no\ncoat // no\n/* a\nb */ hat", ["bag", "coat", "hat"]),
         ("#1 dad at https://a.b in #ff0000", ["#1 dad at https://a.b in #ff0000"]),
         (r"\# \{a\|b\} \__init__ \(x\)", [r"# {a|b} __init__ \(x\)"]),
@@ -97,6 +114,7 @@ def test_wildcards_and_comments(tmp_path, text, expected):
     write(tmp_path / "Wildcards/clothes.txt", "# mine\nbag\n\n{long|short} coat\n__sub/hue__ hat")
     (tmp_path / "Wildcards/sub").mkdir()
     (tmp_path / "Wildcards/sub/hue.txt").write_bytes("red\r\n".encode("utf-16"))
+    write(tmp_path / "Wildcards/sub/more/hues.txt", "blue")
     assert captions(write(tmp_path / "a.txt", text)) == expected
 
 
@@ -119,6 +137,7 @@ def test_too_many_combinations_give_a_fair_sample_that_never_changes(tmp_path):
     [
         ("a <lora:style:0.8>", "<lora:style:0.8> loads nothing"),
         ("__gone__", "__gone__ needs the file"),
+        ("__gone/*__", "__gone/*__ needs the file"),
         ("a {bag|coat", "never closed"),
         ("{2$$a|b|c}", "not supported"),
         ("{0.5::a|b}", "not supported"),
@@ -138,10 +157,12 @@ def test_a_prompt_that_cannot_be_honoured_is_refused_by_line(tmp_path, line, mes
         checked(write(tmp_path / "a.txt", f"fine\n{line}"))
 
 
-def test_wildcards_past_the_limit_are_refused_before_any_is_expanded(tmp_path):
-    path = write(tmp_path / "a.txt", ("{a|b}" * 10 + "\n") * 1002)
-    with pytest.raises(FewStepError, match="a.txt: .*limit of 1,000,000 prompts"):
-        next(Scanner(Findings()).scan(path))
+@pytest.mark.parametrize(("name", "header"), [("a.txt", ""), ("a.csv", "prompt\n")])
+def test_wildcards_past_the_limit_are_refused_before_any_is_expanded(tmp_path, name, header):
+    path, findings = write(tmp_path / name, header + ("{a|b}" * 10 + "\n") * 1002), Findings()
+    assert next(Scanner(findings).scan(path), None) is None
+    with pytest.raises(FewStepError, match=f"{name}: .*limit of 1,000,000 prompts"):
+        findings.stop_on_problems()
 
 
 def test_captions_of_images_stay_literal(tmp_path):
@@ -178,12 +199,30 @@ def save_as_comfyui(folder, graph, size=(32, 32)):
 
 
 BAG = {"p": node("CLIPTextEncode", text="a bag", clip=["c", 1]), "n": node("CLIPTextEncode", text="ugly")}
-SAMPLER = {"s": node("KSampler", positive=["p", 0], negative=["n", 0])}
+
+
+def sampler(positive, negative=("n", 0)):
+    return {"s": node("KSampler", model=["c", 0], positive=positive, negative=negative)}
+
+
+SAMPLER = sampler(["p", 0])
 GRAPHS = {
     "plain": BAG | SAMPLER,
     "controlnet": BAG
     | {"c": node("ControlNetApplyAdvanced", positive=["p", 0], negative=["n", 0])}
-    | {"s": node("KSampler", positive=["c", 0], negative=["c", 1])},
+    | sampler(["c", 0], ["c", 1]),
+    "switch": BAG
+    | sampler(["w", 0])
+    | {"w": node("ComfySwitchNode", switch=["b", 0], on_false=["n", 0], on_true=["p", 0])}
+    | {"b": node("PrimitiveBoolean", value=True)},
+    "switched_text": SAMPLER
+    | {"p": node("CLIPTextEncode", text=["w", 0]), "t": node("PrimitiveString", value="a bag")}
+    | {"w": node("ComfySwitchNode", switch=False, on_false=["a", 0], on_true=["m", 0]), "m": node("Rewriter", seed=1)}
+    | {"a": node("Any Switch (rgthree)", any_03=["m", 0], any_02=["i", 0])}
+    | {"i": node("ImpactSwitch", select=2, input1=["m", 0], input2=["t", 0])},
+    "image_saver": BAG | SAMPLER | {"o": node("Image Saver", images=["d", 0], positive="unknown", negative="unknown")},
+    "efficient": sampler(["l", 1], ["l", 2]) | {"l": node("Efficient Loader", positive="a bag", negative="ugly")},
+    "pipe": {"l": node("easy a1111Loader", ckpt_name="m", positive="a bag"), "s": node("easy kSampler", pipe=["l", 0])},
     "flux": BAG
     | {"g": node("FluxGuidance", conditioning=["p", 0]), "s": node("BasicGuider", conditioning=["g", 0])}
     | {"p": node("CLIPTextEncodeFlux", clip_l="bag", t5xxl="a bag")},
@@ -201,6 +240,16 @@ def test_a_saved_picture_gives_its_positive_prompt(tmp_path, name):
     assert captions(png) == captions(tmp_path) == ["a bag"]
 
 
+def test_concatenated_conditioning_is_one_prompt_and_a_webp_holds_it_too(tmp_path):
+    graph = BAG | sampler(["j", 0]) | {"r": node("CLIPTextEncode", text="red, ", clip=["c", 1])}
+    graph["j"] = node("ConditioningConcat", conditioning_from=["r", 0], conditioning_to=["p", 0])
+    exif = Image.Exif()
+    exif[0x0110] = f"prompt:{json.dumps(graph)}"
+    Image.new("RGB", (52, 76)).save(tmp_path / "a.webp", exif=exif)
+    assert captions(tmp_path) == ["a bag, red"]
+    assert list(checked(tmp_path, resolution=1024).buckets()) == [(832, 1216)]
+
+
 def test_an_output_folder_gives_each_prompt_once_at_its_shape(tmp_path):
     for size in ((832, 1216), (832, 1216), (64, 64)):
         save_as_comfyui(tmp_path, GRAPHS["plain"], size)
@@ -209,7 +258,7 @@ def test_an_output_folder_gives_each_prompt_once_at_its_shape(tmp_path):
     for graph in (BAG | SAMPLER | computed, SAMPLER | looped, SAMPLER, ["no graph"], None):
         save_as_comfyui(tmp_path, graph)
     dataset = checked(tmp_path, resolution=1024)
-    assert (dataset.has_images, list(dataset.captions())) == (False, ["", "a bag"])
+    assert (dataset.has_images, captions_in(dataset)) == (False, ["a bag"])
     assert dataset.buckets() == {(832, 1216): range(1, 2), (1024, 1024): range(2, 3)}
     assert len(dataset.findings.skipped) == 5
     assert checked(tmp_path, task="upscale").has_images
@@ -219,7 +268,7 @@ def test_sizes_train_every_prompt_at_every_size(tmp_path):
     path = write(tmp_path / "a.txt", "bag\ncoat")
     dataset = checked(path, sizes=[(1024, 1024), (832, 1216), (1024, 1024)])
     assert dataset.buckets() == {(832, 1216): range(1, 3), (1024, 1024): range(3, 5)}
-    assert [dataset.item(number)[:2] for number in (2, 3)] == [("coat", (832, 1216)), ("bag", (1024, 1024))]
+    assert [dataset.inputs(number)[:2] for number in (2, 3)] == [("coat", (832, 1216)), ("bag", (1024, 1024))]
     assert dataset.digest() == checked(path, sizes=[(832, 1216), (1024, 1024)]).digest()
     assert dataset.digest() != checked(path, sizes=[(1216, 832), (1024, 1024)]).digest()
 

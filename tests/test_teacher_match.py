@@ -1,15 +1,17 @@
 """An adapter notices a model that is not set up as its teacher was."""
 
 import comfy.sd
+import folder_paths
 import pytest
 import tiny
 from comfy_extras.nodes_model_advanced import ModelSamplingContinuousEDM, ModelSamplingDiscrete
-from fewstep.adapter_file import read_adapter_info, write_adapter
+from fewstep.adapter_file import digest, read_adapter_info, write_adapter
 from fewstep.errors import FewStepError
 from fewstep.files import read_tensors
 from fewstep.host.models import demo
 from fewstep.host.sampling.adapters import apply_adapter
-from fewstep.host.sampling.teacher_match import missing_loras, prediction_of
+from fewstep.host.sampling.teacher_match import describe_loras, missing_loras, prediction_of
+from safetensors.torch import save_file
 
 FLASH = demo.FOLDER / "demo_flash.safetensors"
 
@@ -36,8 +38,26 @@ def test_another_prediction_type_is_refused(tmp_path):
         apply_adapter(ModelSamplingDiscrete().patch(base, "eps", False)[0], path, 1, "flash")
 
 
-def test_a_lora_that_the_teacher_had_is_missed_by_name():
-    base, info = demo.load_demo(), read_adapter_info(FLASH).model_copy(update={"loras": {"style.safetensors": 0.8}})
-    same, weaker = (comfy.sd.load_lora_for_models(base, None, tiny.style_lora(base), s, 0)[0] for s in (0.8, 0.3))
-    assert missing_loras(same, info) is None
-    assert all("style.safetensors at 0.8" in missing_loras(model, info) for model in (base, weaker))
+def test_a_lora_that_the_teacher_had_is_missed_by_name_though_the_adapter_holds_none(tmp_path, monkeypatch):
+    monkeypatch.setitem(folder_paths.folder_names_and_paths, "loras", ([str(tmp_path)], {".safetensors"}))
+    monkeypatch.setattr(folder_paths, "filename_list_cache", {})
+    base, path = demo.load_demo(), tmp_path / "adapter.sft"
+    style = tiny.style_lora(base)
+    other = {key: value.flip(0) if value.ndim else value for key, value in style.items()}
+    save_file(style, tmp_path / "style.safetensors")
+    secrets = {"loras": describe_loras({"style.safetensors": 0.8}), "negative_prompt": "my secret"}
+    write_adapter(path, read_tensors(FLASH), read_adapter_info(FLASH).model_copy(update=secrets))
+    assert b"style" not in path.read_bytes()
+    assert b"my secret" not in path.read_bytes()
+    info = read_adapter_info(path)
+    assert info.negative_digest == digest("my secret")
+
+    def note(lora, strength):
+        return missing_loras(comfy.sd.load_lora_for_models(base, None, lora, strength, 0)[0], info)
+
+    assert note(style, 0.8) is None
+    assert all("style.safetensors at 0.8" in note(*wrong) for wrong in ((style, 0), (style, 0.3), (other, 0.8)))
+    (tmp_path / "style.safetensors").rename(tmp_path / "renamed.safetensors")
+    folder_paths.filename_list_cache.clear()
+    assert note(style, 0.8) is None
+    assert "not in models/loras at 0.8" in note(other, 0.8)

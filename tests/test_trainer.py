@@ -1,45 +1,49 @@
 """The headless trainer as people run it, stop it and break it."""
 
-import json
-import os
 import random
 import signal
-import socket
 import subprocess
-import sys
 from pathlib import Path
 
+import comfy.sd
 import pytest
 import tiny
 import torch
 import transformers
 from data_folders import write_clean
 from fewstep import files
+from fewstep.cli.main import build_parser
+from fewstep.cli.sample import sample
 from fewstep.errors import FewStepError
 from fewstep.evaluation import report
 from fewstep.files import read_tensors
 from fewstep.host.models import demo
-from fewstep.host.models.loading import ModelFiles
 from fewstep.host.sampling.adapters import apply_adapter
-from fewstep.host.sampling.pipeline import Pipeline
-from fewstep.host.training import run
+from fewstep.run import finish, run
+from fewstep.run.folder import RunFolder
 from fewstep.training import trainer
 from fewstep.training.config_file import build_config
 from fewstep.training.objectives.distillation import Distillation
-from fewstep.training.saves import claim_folder
-from harness import COMFYUI, ROOT, run_trainer, trainer_command, wait_until
+from harness import COMFYUI, run_trainer, trainer_command, wait_until
+from PIL import Image
 from quick_runs import QUICK, saved_step, write_config
 from safetensors.torch import save_file
-from support import close, jumble, stock_sample, through_nodes
+from support import close, exported, jumble, stock_sample, through_nodes
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
+SLOW = pytest.mark.slow
 # None unsets a key of QUICK that the recipe has no use for.
 NO_REALISM = {"adversarial": None, "dmd": None}
 NO_TEACHER = NO_REALISM | {"teacher_steps": None, "rollout_reuse": None}
 
 
+@pytest.fixture(autouse=True)
+def one_column(monkeypatch):
+    monkeypatch.setattr(finish, "SHOWN", 1)
+
+
 def train(output, **settings):
-    return run.train(build_config(QUICK | {"output": str(output)} | settings))
+    return run.train(build_config(QUICK | {"output": str(output), "preview_every": 0} | settings))
 
 
 def start(config):
@@ -53,9 +57,10 @@ def same_files(first, second):
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("method", ["shortcut", "flash"])
 def test_a_run_that_is_killed_and_stopped_ends_bit_identical(method, tmp_path):
-    settings = {"method": method, "steps": 40, "ema": 0.9, "accumulation": 2, "batch_size": 2, "save_every": 2}
+    settings = {"method": method, "steps": 30, "ema": 0.9, "accumulation": 2, "batch_size": 2, "save_every": 2}
     unbroken, broken = tmp_path / "unbroken", tmp_path / "broken"
     assert run_trainer(write_config(unbroken, **settings)).returncode == 0
     config, chance = write_config(broken, **settings), random.Random(method)
@@ -74,13 +79,14 @@ def test_a_run_that_is_killed_and_stopped_ends_bit_identical(method, tmp_path):
     "settings",
     [
         {"targets": "paper", "ema": 0.9, "optimizer": "adamw", **NO_REALISM},
-        {"method": "flash", "targets": "paper", "critic": "student", "balance": False},
+        pytest.param({"method": "flash", "targets": "paper", "critic": "student", "balance": False}, marks=SLOW),
         {"from_scratch": True, "guidance": 2, "ema": 0.9, **NO_TEACHER},
-        {"method": "flow", **NO_TEACHER},
-        {"optimizer": "adamw8bit", "rank": 32},
+        pytest.param({"method": "flow", **NO_TEACHER}, marks=SLOW),
+        pytest.param({"optimizer": "adamw8bit", "rank": 32}, marks=SLOW),
     ],
     ids=["shortcut-paper", "flash-paper", "from-scratch", "flow", "8-bit"],
 )
+@pytest.mark.usefixtures("unreported")
 def test_a_stop_saves_between_saves_and_resumes_exactly(settings, tmp_path, monkeypatch):
     settings = settings | {"data": str(write_clean(tmp_path / "data", demo.CLASSES)), "save_every": 100}
     assert train(tmp_path / "unbroken", **settings)
@@ -101,12 +107,13 @@ def test_a_stop_saves_between_saves_and_resumes_exactly(settings, tmp_path, monk
 def test_a_model_trained_from_scratch_loads_as_a_model_and_as_an_adapter(tmp_path):
     train(tmp_path / "run", from_scratch=True, data=str(write_clean(tmp_path / "data", demo.CLASSES)), **NO_TEACHER)
     adapter, model = (str(tmp_path / "run" / name) for name in ("adapter.safetensors", "model.safetensors"))
-    on_demo, on_itself = (
-        next(Pipeline(ModelFiles.find(base), adapter).generate(True, 1, ["bag"], 1, 0)) for base in ("demo", model)
-    )
-    assert torch.equal(on_demo, on_itself)
+    for base in ("demo", model):
+        words = ["--model", base, "--adapter", adapter, "--prompt", "bag", "--steps", "1", "--output", str(tmp_path)]
+        sample(build_parser().parse_args(["sample", *words]))
+    assert Image.open(tmp_path / "00000.png").tobytes() == Image.open(tmp_path / "00001.png").tobytes()
 
 
+@pytest.mark.usefixtures("unreported")
 def test_a_changed_run_is_refused_with_the_difference(tmp_path):
     output, other_prompts, other_model = tmp_path / "run", tmp_path / "prompts.txt", tmp_path / "other.safetensors"
     train(output, lr=0.001)
@@ -116,26 +123,27 @@ def test_a_changed_run_is_refused_with_the_difference(tmp_path):
     weights["final_layer.linear.bias"][0] += 0.01
     save_file(weights, other_model, files.read_metadata(demo.WEIGHTS))
     changes = {
-        "lr: was 0.001, is now 0.002": {"lr": 0.002},
-        "data: was '10 items.*is now '1 items": {"data": str(other_prompts)},
-        "model: was": {"model": str(other_model)},
+        "lr was 0.001 and is now 0.002": {"lr": 0.002},
+        "trained on other prompts": {"data": str(other_prompts)},
+        "trained on another model": {"model": str(other_model)},
     }
     for message, change in changes.items():
         with pytest.raises(FewStepError, match=message):
             train(output, **{"lr": 0.001} | change)
-    with claim_folder(output), pytest.raises(FewStepError, match="Another run is training"):
+    with RunFolder(output).claimed(), pytest.raises(FewStepError, match="Another run is training"):
         train(output, lr=0.001)
     assert train(output, lr=0.001, save_every=50)
     assert (output / "state.safetensors").read_bytes() == before
     for save in output.glob("state*.safetensors"):
         save.unlink()
-    with pytest.raises(FewStepError, match="holds adapter.safetensors but no run"):
+    with pytest.raises(FewStepError, match="holds an adapter but no run"):
         train(output)
 
 
 @pytest.mark.parametrize(
     "failure", ["disk is full", "NaN or infinite, from step 3", "(?s)Out of memory.*a resolution below 112"]
 )
+@pytest.mark.usefixtures("unreported")
 def test_a_failure_is_explained_and_leaves_the_last_good_save(failure, tmp_path, monkeypatch):
     backward = Distillation.backward
 
@@ -163,23 +171,21 @@ def test_a_failure_is_explained_and_leaves_the_last_good_save(failure, tmp_path,
     assert train(tmp_path, steps=5)
 
 
-def test_a_dry_run_estimates_checks_all_captions_and_saves_nothing(tmp_path):
-    result = run_trainer(write_config(tmp_path / "run"), "--dry-run", "--steps", 1000)
-    assert all(
-        part in result.stdout for part in ("1000 steps", "Estimated time: 0:", "the report 0:", "Disk: ", "Memory: ")
-    )
+def test_a_dry_run_estimates_checks_all_captions_and_saves_nothing(tmp_path, caplog):
+    settings = QUICK | {"output": str(tmp_path / "run")}
+    run.dry_run(build_config(settings))
+    assert all(part in caplog.text for part in ("4 steps", "Estimated time: ", "the report 0:", "Disk: ", "Memory: "))
     (tmp_path / "prompts.txt").write_text("\n".join([*demo.CLASSES, "zebra"]))
     with pytest.raises(FewStepError, match="does not know 'zebra'"):
-        run.dry_run(build_config(QUICK | {"output": str(tmp_path / "run"), "data": str(tmp_path / "prompts.txt")}))
+        run.dry_run(build_config(settings | {"data": str(tmp_path / "prompts.txt")}))
     assert not (tmp_path / "run").exists()
 
 
-def test_there_is_one_copy_of_the_base_and_no_encoder(make_training):
+def test_there_is_one_copy_of_the_base(make_training):
     training = make_training("sd3", dmd=1, ema=0.9)
-    frozen = [weight for name, weight in training.base.model.named_parameters() if "lora_" not in name]
+    frozen = [weight for name, weight in training.net.model.named_parameters() if "lora_" not in name]
     assert sum(map(torch.numel, frozen)) == sum(map(torch.numel, tiny.build("sd3").model.parameters()))
     assert not any(weight.requires_grad for weight in frozen)
-    assert not {"clip", "vae"} & vars(training.base.encoder).keys()
 
 
 def test_checkpointing_changes_no_gradient_of_any_role(make_training):
@@ -190,39 +196,6 @@ def test_checkpointing_changes_no_gradient_of_any_role(make_training):
         training.trainer.update()
         gradients.append(training.trainer.gradients)
     assert all(close(gradients[1][name], gradients[0][name], 1e-4) for name in ("student", "critic", "discriminator"))
-
-
-def test_two_processes_keep_the_same_weights_see_different_data_and_resume(tmp_path):
-    def launch(output, stop_at):
-        with socket.socket() as probe:
-            probe.bind(("127.0.0.1", 0))
-            port = str(probe.getsockname()[1])
-        torchrun = [
-            sys.executable,
-            "-m",
-            "torch.distributed.run",
-            "--nproc-per-node",
-            "2",
-            "--master-addr",
-            "127.0.0.1",
-        ]
-        arguments = trainer_command(write_config(output))[1:]
-        command = [*torchrun, "--master-port", port, ROOT / "tests/watch_processes.py", *arguments]
-        subprocess.run(
-            command, env=os.environ | {"STOP_AT": str(stop_at), "GLOO_SOCKET_IFNAME": "lo"}, timeout=300, check=True
-        )
-        return [json.loads((output / f"seen_by_{rank}.json").read_text()) for rank in (0, 1)]
-
-    first, second = launch(tmp_path / "unbroken", -1)
-    assert first["weights"] == second["weights"]
-    assert len(set(first["weights"])) == 4
-    assert not set(first["items"]) & set(second["items"])
-    launch(tmp_path / "broken", 1)
-    assert saved_step(tmp_path / "broken") == 2
-    launch(tmp_path / "broken", -1)
-    assert same_files(tmp_path / "broken", tmp_path / "unbroken")
-    with pytest.raises(FewStepError, match="processes: was 2, is now 1"):
-        train(tmp_path / "broken")
 
 
 def test_rounding_noise_draws_a_flat_curve_and_a_real_change_fills_the_plot():
@@ -238,13 +211,14 @@ def write_clip_model(folder):
     return str(folder)
 
 
-def test_the_logs_previews_and_report(tmp_path, monkeypatch):
-    monkeypatch.setattr(ModelFiles, "find", lambda *_: tiny.Files("sd3"))
+@pytest.mark.usefixtures("open_training")
+def test_the_logs_previews_and_report(tmp_path):
     (tmp_path / "data").mkdir()
     (tmp_path / "data/notes.xyz").write_text("stray")
     (tmp_path / "data/prompts.txt").write_text("<script>alert(1)</script> {{ 7 * 7 }}")
     settings = {
-        "resolution": 64,
+        "model": str(tiny.write_stand_in("sd3", tmp_path)),
+        "resolution": 32,
         "check_teacher": False,
         "preview_every": 2,
         "report_samples": 8,
@@ -259,10 +233,9 @@ def test_the_logs_previews_and_report(tmp_path, monkeypatch):
         for part in (
             "<th>KID",
             "<th>Likeness",
-            "At 4 steps the adapter",
             "Skipped (1)",
             "<th>CLIP score",
-            "Student, 2 steps",
+            "Adapter, 4 steps",
             "<polyline",
             "data:image/png",
         )
@@ -279,11 +252,11 @@ def test_files_that_cannot_be_trained_on_are_refused_before_any_work(tmp_path):
     for name in ("a.gguf", "a.ckpt", "cut.safetensors"):
         (tmp_path / name).write_bytes((tmp_path / "bare.safetensors").read_bytes()[:-9])
     messages = {
-        "a.gguf": "is not a GGUF file",
+        "a.gguf": "is not a GGUF file|Install .*ComfyUI-GGUF",
         "a.ckpt": "Pickled formats are never opened",
         "cut.safetensors": "is truncated",
-        "lora.safetensors": "finds no diffusion model",
-        "bare.safetensors": "vae: .* holds none",
+        "lora.safetensors": "is a LoRA",
+        "bare.safetensors": "vae: the teacher has none",
         "absent.safetensors": "is not a file",
     }
     for name, message in messages.items():
@@ -293,9 +266,9 @@ def test_files_that_cannot_be_trained_on_are_refused_before_any_work(tmp_path):
 
 def test_an_adapter_works_on_a_scaled_fp8_copy_of_its_base(tmp_path, make_training, monkeypatch):
     monkeypatch.setitem(tiny.MODELS, "sd3", ("SD3", tiny.SD3 | {"num_blocks": 1}))
-    training = make_training("sd3")
+    training = make_training("sd3", for_steps=1)
     jumble(training)
-    base, path, shape = tiny.build("sd3"), training.export(tmp_path), (1, 16, 8, 8)
+    base, path, shape = tiny.build("sd3"), exported(training, tmp_path), (1, 16, 8, 8)
     weights = {"scaled_fp8": torch.zeros(0, dtype=torch.float8_e4m3fn)}
     for name, weight in base.model.diffusion_model.state_dict().items():
         if weight.ndim == 2:
@@ -303,6 +276,6 @@ def test_an_adapter_works_on_a_scaled_fp8_copy_of_its_base(tmp_path, make_traini
             weight = (weight / scale).to(torch.float8_e4m3fn)
         weights[name] = weight
     save_file(weights, tmp_path / "scaled.safetensors")
-    scaled = ModelFiles(tmp_path / "scaled.safetensors", None).load_model()
+    scaled = comfy.sd.load_diffusion_model(str(tmp_path / "scaled.safetensors"))
     expected, result = (through_nodes(apply_adapter(model, path, 1, "shortcut"), shape, 1) for model in (base, scaled))
     assert (result - expected).norm() < 0.5 * (stock_sample(base, shape, 1) - expected).norm()

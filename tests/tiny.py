@@ -16,6 +16,7 @@ import comfy.ops
 import comfy.supported_models
 import comfy.t2i_adapter.adapter
 import torch
+from safetensors import safe_open
 from safetensors.torch import save_file
 from torch.nn import functional
 
@@ -156,6 +157,9 @@ class Clip:
         words = ["<", *(f"{image.mean():.3f}" for image in images), *text.split("<Prompt Start>")[-1].split(), ">"]
         return {"l": [[(word, 1.0, place) for place, word in enumerate(words)]]}
 
+    def clone(self):
+        return self
+
     def encode_from_tokens(self, tokens, return_pooled=True):
         generator = torch.Generator().manual_seed(zlib.crc32(repr(tokens).encode()))
         embedding = torch.randn(1, len(tokens["l"][0]), self.width, generator=generator)
@@ -172,9 +176,13 @@ class Vae:
     def __init__(self, name):
         self.format = getattr(comfy.supported_models, MODELS[name][0]).latent_format
         self.downscale_ratio = {"x4": 4, "flux2": 16, "klein": 16, "wan22": 16}.get(name, 8)
+        self.is_video = name.startswith("wan")
 
     def spacial_compression_encode(self):
         return self.downscale_ratio
+
+    def temporal_compression_decode(self):
+        return 4 if self.is_video else None
 
     def encode(self, pixels):
         small = functional.avg_pool2d(pixels[..., :3].movedim(-1, 1), self.downscale_ratio) * 2 - 1
@@ -186,33 +194,19 @@ class Vae:
         return (large / large.std()).sigmoid().movedim(1, -1)
 
 
-class Files:
-    """Takes the place of the files on disk, whose loaders fix most widths at full size."""
+def write_stand_in(name, folder):
+    """A file for which `load_checkpoint` gives this model: ComfyUI's detection fixes most widths at full size."""
+    save_file({"model.diffusion_model.none": torch.zeros(1)}, path := folder / f"{name}.safetensors", {"tiny": name})
+    return path
 
-    architecture = model = None
 
-    def __init__(self, name):
-        self.name = name
-
-    def peek_family(self, for_training):
-        from fewstep.host.models.families import family_of_file
-
-        class_name, settings = MODELS[self.name]
-        config = getattr(comfy.supported_models, class_name)({"hidden_size": 32})
-        config.unet_config = settings
-        return family_of_file(config, self.name)
-
-    def digests(self):
-        return dict.fromkeys(("model", "text_encoder", "vae"), self.name)
-
-    def load_model(self, dtype=torch.float32):
-        return build(self.name, dtype)
-
-    def load_clip(self, family):
-        return Clip()
-
-    def load_vae(self):
-        return Vae(self.name)
+def load_checkpoint(usual, path, *args, **kwargs):
+    with safe_open(path, "pt") as file:
+        name = (file.metadata() or {}).get("tiny")
+    if not name:
+        return usual(path, *args, **kwargs)
+    dtypes = list(getattr(comfy.supported_models, MODELS[name][0]).supported_inference_dtypes)
+    return build(name, comfy.model_management.unet_dtype(supported_dtypes=dtypes)), Clip(), Vae(name), None
 
 
 def control_net(unet=UNET):

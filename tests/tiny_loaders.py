@@ -16,6 +16,13 @@ class PhotoMaker:
         return prompt_embeds + id_pixel_values.mean()
 
 
+class Vae(tiny.Vae):
+    def encode(self, pixels):
+        """A video VAE takes a batch for the frames of one clip."""
+        latent = super().encode(pixels)
+        return latent[::4].transpose(0, 2) if self.is_video else latent
+
+
 class TinyLoader:
     RETURN_TYPES = ("MODEL", "CLIP", "VAE", "CONTROL_NET", "PHOTOMAKER")
     FUNCTION, CATEGORY = "load", "tests"
@@ -25,7 +32,7 @@ class TinyLoader:
         return {"required": {"name": (list(tiny.MODELS),), "control": (["control_net", "t2i_adapter"],)}}
 
     def load(self, name, control):
-        return tiny.build(name), tiny.Clip(), tiny.Vae(name), getattr(tiny, control)(), PhotoMaker()
+        return tiny.build(name), tiny.Clip(), Vae(name), getattr(tiny, control)(), PhotoMaker()
 
 
 NODE_CLASS_MAPPINGS = {"TinyLoader": TinyLoader}

@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, PrivateAttr, ValidationError, model_validator
 
 from ..adapter_file import Method
 from ..errors import FewStepError
@@ -50,6 +50,9 @@ class Config(BaseModel):
     method: Annotated[Method, Word]
     model: Name | None = None
     workflow: Name | None = None
+    sampler: Name | None = None
+    prompt_input: Name | None = None
+    skip: Annotated[tuple[Name, ...], repeated(1)] = Field((), max_length=64)
     data: Name | None = None
     """Left out, it is the family's own prompts, or the empty prompt for a model that takes none."""
     output: Name
@@ -74,16 +77,16 @@ class Config(BaseModel):
     negative_prompt: str = ""
     cache: Name | None = None
 
-    steps: int = Field(4000, ge=1, le=10_000_000)
+    steps: int = Field(640, ge=1, le=10_000_000)
     hours: float | None = Field(None, gt=0, le=10_000)
     batch_size: int = Field(1, ge=1, le=4096)
     accumulation: int = Field(4, ge=1, le=1024)
     seed: int = Field(0, ge=0, lt=2**64)
-    lr: float = Field(1e-4, gt=0, le=1)
+    lr: float | None = Field(None, gt=0, le=1)
+    """Left out, the default recipes find their own."""
     lr_decay: bool = True
     weight_decay: Share = 0.0
     optimizer: Annotated[Literal["muon", "adamw", "adamw8bit"], Word] = "muon"
-    momentum: float = Field(0.8, ge=0, lt=1)
     ema: float = Field(0.0, ge=0, lt=1)
     rank: int = Field(32, ge=1, le=1024)
     lora_layers: Annotated[Literal["all", "attention"], Word] = "all"
@@ -102,6 +105,9 @@ class Config(BaseModel):
     report_samples: int = Field(32, ge=0, le=50_000)
     clip_model: Name | None = None
     validation: Name | None = None
+    private: bool = True
+
+    _from_preset: frozenset[str] = PrivateAttr(frozenset())
 
     @model_validator(mode="after")
     def _check_combinations(self) -> "Config":
@@ -109,6 +115,8 @@ class Config(BaseModel):
             raise ValueError(f"model: missing. {REQUIRED}")
         if self.model and self.workflow:
             raise ValueError("model: the workflow names the model. Keep one of the two keys")
+        if not self.workflow and (self.sampler or self.prompt_input or self.skip):
+            raise ValueError("workflow: sampler, prompt_input and skip name its nodes. Give one, or remove them")
         if self.clip_skip == 0:
             raise ValueError("clip_skip: 1 is the last layer and 2 the one before it, so 0 names none")
         if self.from_scratch and (self.workflow or self.loras):
@@ -133,7 +141,7 @@ class Config(BaseModel):
 
     @property
     def images_per_update(self) -> int:
-        """On each process. Only this product decides what is learnt."""
+        """Shared out between processes. Only this product decides what is learnt."""
         return self.batch_size * self.accumulation
 
     @property
@@ -144,6 +152,16 @@ class Config(BaseModel):
     def flat(self) -> dict[str, Any]:
         """Every key that applies to this run, with its value as JSON holds it."""
         return self.model_dump(mode="json", include=set(Config.model_fields)) | self.objective.model_dump(mode="json")
+
+    def noting_preset(self, keys: Iterable[str]) -> "Config":
+        """`keys` came from a preset, and not from the user."""
+        self._from_preset = frozenset(keys)
+        return self
+
+    def with_preset_as(self, saved: dict[str, Any]) -> "Config":
+        """A run keeps its preset's values as they were when it began, like any other default."""
+        earlier = {key: saved[key] for key in self._from_preset & saved.keys() - {"method"}}
+        return parse_config(self.model_dump(exclude_unset=True) | earlier) if earlier else self
 
     def with_defaults(self, family_defaults: dict[str, Any]) -> "Config":
         """Refuses the user's keys that have no effect, and fills those left out with what suits the family."""
@@ -160,8 +178,10 @@ KEYS = (*Config.model_fields, *OBJECTIVE_KEYS)
 # Keys that may change when a run resumes. Files are compared by content, so their paths are free too.
 FREE_ON_RESUME = frozenset(
     {"output", "cache", "device", "gradient_checkpointing", "save_every", "preview_every", "report_samples"}
+    | {"private"}
     | {"clip_model", "validation", "check_teacher", "offload", "compile"}
     | {"model", "text_encoder", "vae", "control", "data", "workflow", "loras", "clip_skip"}
+    | {"sampler", "prompt_input", "skip"}
 )
 # Keys that a run remembers, and that may change too: its length, and all that decides its memory.
 ADJUSTABLE = frozenset(
@@ -170,11 +190,14 @@ ADJUSTABLE = frozenset(
 
 
 def _explain_unknown(key: str) -> str:
+    if key in ("rollout_window", "critic_lr_scale", "momentum"):
+        return f"{key}: FewStep now sets this itself. Delete the key. A saved run goes on without it."
     known = [*KEYS, "preset"]
     other_trainers = {"learning_rate": "lr", "network_dim": "rank", "max_train_steps": "steps", "cfg": "guidance"}
     other_trainers |= dict.fromkeys(("width", "height", "size"), "sizes") | {"lora": "loras", "checkpoint": "model"}
     other_trainers |= dict.fromkeys(("sample_prompts", "prompts", "prompt"), "data")
-    nearest = other_trainers.get(key) or next(iter(difflib.get_close_matches(key.lower(), known, 1, 0.5)), None)
+    nearest = next(iter(difflib.get_close_matches(key.lower(), [*known, *other_trainers], 1, 0.5)), "")
+    nearest = other_trainers.get(nearest, nearest)
     return f"{key}: unknown key. " + (f"Did you mean {nearest}?" if nearest else f"Keys: {', '.join(known)}.")
 
 
@@ -184,7 +207,8 @@ def _explain(problem: Any) -> str:
     key = problem["loc"][0]
     if problem["type"] == "missing" and len(problem["loc"]) == 1:
         return f"{key}: missing. {REQUIRED}."
-    return f"{key}: {problem['msg']}, not {problem['input']!r}."
+    example = " Write a range as [3, 7]." * (key == "guidance")
+    return f"{key}: {problem['msg']}, not {problem['input']!r}.{example}"
 
 
 def _refusal(problems: Iterable[str]) -> FewStepError:

@@ -109,4 +109,5 @@ def build_config(values: dict[str, Any]) -> Config:
     if config.method != preset["method"]:
         raise FewStepError(f"preset: {name} is for method {preset['method']}, not {config.method}.")
     # Laid over a preset, `targets` or `from_scratch` can leave some of its keys with no effect.
-    return parse_config({key: value for key, value in preset.items() if key in config.flat()} | values)
+    config = parse_config({key: value for key, value in preset.items() if key in config.flat()} | values)
+    return config.noting_preset(preset.keys() - values.keys())

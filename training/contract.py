@@ -25,13 +25,30 @@ class Condition(Protocol):
         """The same task inputs with the negative prompt."""
 
 
+@dataclass(frozen=True)
+class TeacherPath:
+    """What the user's own sampler does."""
+
+    levels: Tensor
+    """Its steps, descending. Image-to-image starts under the top, and one expert of two may stop above zero."""
+    is_distilled: bool = False
+    """The teacher is already a few-step model: its own steps are its path, and it is no score function."""
+    adds_noise: bool = False
+    """A distilled teacher whose sampler, like `lcm`, noises each prediction afresh."""
+
+
 class Denoiser(Protocol):
     """One set of base weights in three roles. Levels, jumps and guidance are CPU tensors, one value per row."""
 
     schedule: Schedule
     placement: Placement
     device: torch.device
+    path: TeacherPath
     takes_guidance: bool
+    """Whether `velocity` guides the teacher itself, so that no negative pass is needed or possible."""
+
+    def start(self, noise: Tensor, conditions: Sequence[Any]) -> Tensor:
+        """Where the user's sampler starts, at the path's first level: pure noise, or the rows' latents with noise."""
 
     def velocity(
         self,
@@ -52,7 +69,8 @@ class Denoiser(Protocol):
 
 @dataclass(frozen=True)
 class Batch:
-    conditions: Sequence[Condition]
+    conditions: Sequence[Any]
+    """Each is a `Condition`, of the denoiser's own kind."""
     shape: tuple[int, ...]
     latents: Tensor | None
     """None when the data is prompts alone."""
@@ -91,6 +109,18 @@ class Objective(Protocol):
 
     def backward(self, step: int, progress: float, passes: Passes = ONE_PASS) -> Losses:
         """Accumulates the gradients of one update. Only `step` and the weights decide the result."""
+
+
+def span_of(net: Denoiser) -> tuple[float, float]:
+    """The positions at which the teacher's path starts and stops."""
+    high, low = net.schedule.position(net.path.levels[[0, -1]].double()).tolist()
+    # A level in 32 bits is not quite the schedule's own.
+    return (1.0 if high > 1 - 1e-3 else high), low
+
+
+def trained_positions(net: Denoiser, steps: int) -> Tensor:
+    high, low = span_of(net)
+    return low + net.placement.positions(steps, high - low)
 
 
 def pick(items: Sequence[T], rows: Tensor) -> list[T]:

@@ -1,19 +1,21 @@
-"""Optimisers, the learning-rate curve and the moving average of the weights."""
+"""Optimisers, and the moving average of the weights."""
 
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 
 import torch
 from torch import Tensor, nn
 
+from ..adapter_file import EMBEDDING_PREFIX
 from ..errors import FewStepError
 from .config import Config
 from .torch_internals import add_each_, lerp_each, lerp_each_, mul_each_
 
-WARM_UP_UPDATES = 20
-# The rate, and the longest run, at which the default recipe was measured on the real teacher.
-DISTILLATION_LR, DISTILLATION_LR_STEPS = 1e-3, 1000
+# A short memory suits a short run from trained weights.
+MOMENTUM, SCRATCH_MOMENTUM = 0.8, 0.95
+# The step embedding is all that tells a student of its jump, and starts from nothing.
+EMBEDDING_RATE = 4.0
 ADAM_BETAS = (0.9, 0.99)
 # The quintic a x + b x^3 + c x^5 of Jordan et al.'s Muon, chosen for its steep slope at zero.
 NEWTON_SCHULZ = (3.4445, -4.775, 2.0315)
@@ -40,9 +42,11 @@ class Muon(torch.optim.Optimizer):
     """
 
     def __init__(
-        self, parameters: list[nn.Parameter], lr: float, weight_decay: float, momentum: float, dtype: torch.dtype
-    ) -> None:
+        self, parameters: list[nn.Parameter], lr: float, weight_decay: float, momentum: float, dtype: torch.dtype,
+        scales: Mapping[nn.Parameter, float] | None = None,
+    ) -> None:  # fmt: skip
         super().__init__(parameters, {"lr": lr, "weight_decay": weight_decay, "momentum": momentum})
+        self.scales = scales or {}
         # Gradients are too small for fp16's range.
         self.dtype = torch.float32 if dtype == torch.float16 else dtype
 
@@ -53,18 +57,22 @@ class Muon(torch.optim.Optimizer):
             for parameter in group["params"]:
                 if not self.state[parameter]:
                     self.state[parameter]["momentum"] = torch.zeros_like(parameter)
-                by_shape[parameter.shape].append(parameter)
-            for same in by_shape.values():
+                by_shape[parameter.shape, self.scales.get(parameter, 1)].append(parameter)
+            for (_, scale), same in by_shape.items():
                 gradients, momenta = [p.grad for p in same], [self.state[p]["momentum"] for p in same]
                 lerp_each_(momenta, gradients, 1 - group["momentum"])
                 ahead = torch.stack(lerp_each(gradients, momenta, group["momentum"])).flatten(2)
                 updates = orthogonalise(ahead.to(self.dtype)).to(ahead.dtype).reshape(len(same), *same[0].shape)
                 mul_each_(same, 1 - group["lr"] * group["weight_decay"])
-                add_each_(same, updates.unbind(), alpha=-group["lr"] * ADAMW_UPDATE_RMS * max(ahead.shape[1:]) ** 0.5)
+                size = scale * group["lr"] * ADAMW_UPDATE_RMS * max(ahead.shape[1:]) ** 0.5
+                add_each_(same, updates.unbind(), alpha=-size)
 
 
-def build_optimizers(parameters: list[nn.Parameter], config: Config, dtype: torch.dtype) -> list[torch.optim.Optimizer]:
-    lr, decay = config.lr, config.weight_decay
+def build_optimizers(
+    weights: dict[str, nn.Parameter], config: Config, dtype: torch.dtype
+) -> list[torch.optim.Optimizer]:
+    """Their rate is set before each step."""
+    parameters, lr, decay = list(weights.values()), 0.0, config.weight_decay
     if config.optimizer == "adamw8bit":
         try:
             from bitsandbytes.optim import AdamW8bit
@@ -77,7 +85,9 @@ def build_optimizers(parameters: list[nn.Parameter], config: Config, dtype: torc
     others = [p for p in parameters if config.optimizer != "muon" or p.ndim <= 1]
     optimizers: list[torch.optim.Optimizer] = []
     if matrices:
-        optimizers.append(Muon(matrices, lr, decay, config.momentum, dtype))
+        quick = [weight for name, weight in weights.items() if name.startswith(EMBEDDING_PREFIX)]
+        momentum, scale = (SCRATCH_MOMENTUM, 1) if config.from_scratch else (MOMENTUM, EMBEDDING_RATE)
+        optimizers.append(Muon(matrices, lr, decay, momentum, dtype, dict.fromkeys(quick, scale)))
     if others:
         optimizers.append(torch.optim.AdamW(others, lr, betas=ADAM_BETAS, weight_decay=decay, fused=True))
     return optimizers
@@ -101,17 +111,6 @@ def load_optimizer_tensors(optimizer: torch.optim.Optimizer, tensors: dict[str, 
         index, key = name.split("/")
         state[int(index)][key] = int(value) if value.dtype == torch.int64 else value
     optimizer.load_state_dict(optimizer.state_dict() | {"state": dict(state)})
-
-
-def distillation_lr(steps: int) -> float:
-    """Muon's default. Its updates have a fixed size, so their noise adds up as the root of their number."""
-    return DISTILLATION_LR * min(1, (DISTILLATION_LR_STEPS / steps) ** 0.5)
-
-
-def learning_rate(config: Config, step: int) -> float:
-    """A short warm-up, a plateau, and with `lr_decay` a straight line to zero over the second half."""
-    cooling = 2 * (1 - step / config.steps) if config.lr_decay else 1
-    return config.lr * min(1, (step + 1) / min(WARM_UP_UPDATES, config.steps / 10), cooling)
 
 
 class Ema:

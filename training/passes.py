@@ -7,7 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from .contract import Denoiser, Passes, Role
+from .contract import Denoiser, Passes, Role, pick, put, take
+from .processes import Elsewhere, own_rows
 
 # What each device's allocator, or a library that allocates for itself, says.
 NO_MEMORY = ("out of memory", "can't allocate memory", "not enough memory", "alloc_failed")
@@ -20,22 +21,35 @@ def is_out_of_memory(error: BaseException) -> bool:
 
 
 def parts_of(count: int, most: int | None) -> list[slice]:
-    return [slice(first, first + (most or count)) for first in range(0, count, most or count)]
+    return [slice(first, first + (most or count)) for first in range(0, count, most or count or 1)]
+
+
+def own_parts(count: int, most: int | None) -> list[slice]:
+    """This process's passes over an update of `count` rows."""
+    rows = own_rows(count)
+    return [slice(rows[part].start, rows[part].stop) for part in parts_of(len(rows), most)]
 
 
 def backward_mean(row_losses: Callable[[slice], Tensor], count: int, passes: Passes) -> Tensor:
-    """Accumulates the gradient of the mean loss of `count` rows, and returns that mean."""
+    """Accumulates the gradient of the mean loss of `count` rows, and returns this process's share of it."""
     shares = []
-    for rows in parts_of(count, passes.images):
+    for rows in own_parts(count, passes.images):
         share = row_losses(rows).sum() / count
         (share * passes.loss_scale).backward()
         shares.append(share.detach())
     return torch.stack(shares).sum()
 
 
+def _unmarked(conditions: Sequence[Any]) -> list[Any]:
+    return [row.row if isinstance(row, Elsewhere) else row for row in conditions]
+
+
 @dataclass
 class SplitDenoiser:
-    """Gives the model at most `most_rows` at a time where no gradient is kept, so a caller may ask for any number."""
+    """Gives the model at most `most_rows` at a time where no gradient is kept, so a caller may ask for any number.
+
+    The velocity of another process's row is left at zero.
+    """
 
     whole: Denoiser
     most_rows: int | None = None
@@ -43,6 +57,10 @@ class SplitDenoiser:
     def __post_init__(self) -> None:
         self.schedule, self.placement = self.whole.schedule, self.whole.placement
         self.device, self.takes_guidance = self.whole.device, self.whole.takes_guidance
+        self.path = self.whole.path
+
+    def start(self, noise: Tensor, conditions: Sequence[Any]) -> Tensor:
+        return self.whole.start(noise, _unmarked(conditions))
 
     def velocity(
         self,
@@ -53,16 +71,23 @@ class SplitDenoiser:
         guidance: Tensor | None = None,
         jump: Tensor | None = None,
     ) -> Tensor:
-        def run(rows: slice) -> Tensor:
-            scales, jumps = (None if values is None else values[rows] for values in (guidance, jump))
-            return self.whole.velocity(role, x[rows], level[rows], conditions[rows], scales, jumps)
-
-        if torch.is_grad_enabled() or len(x) <= (self.most_rows or len(x)):
+        own = [index for index, row in enumerate(conditions) if not isinstance(row, Elsewhere)]
+        if len(own) == len(x) and (torch.is_grad_enabled() or len(x) <= (self.most_rows or len(x))):
             return self.whole.velocity(role, x, level, conditions, guidance, jump)
-        return torch.cat([run(rows) for rows in parts_of(len(x), self.most_rows)])
+        assert not torch.is_grad_enabled(), "A pass with gradients holds another process's row."
+        velocity = torch.zeros_like(x)
+        for part in parts_of(len(own), self.most_rows):
+            rows = torch.tensor(own[part])
+            scales, jumps = (None if values is None else values[rows] for values in (guidance, jump))
+            put(
+                velocity,
+                rows,
+                self.whole.velocity(role, take(x, rows), level[rows], pick(conditions, rows), scales, jumps),
+            )
+        return velocity
 
     def features(self, x: Tensor, level: Tensor, conditions: Sequence[Any]) -> list[Tensor]:
-        return self.whole.features(x, level, conditions)
+        return self.whole.features(x, level, _unmarked(conditions))
 
     def trainable(self, role: Role) -> dict[str, nn.Parameter]:
         return self.whole.trainable(role)

@@ -1,11 +1,14 @@
 """What the run's config and each objective's settings are made of."""
 
 from collections.abc import Hashable
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, TypeVar
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field
 
+from .contract import TeacherPath
+
 PHASES = 4
+S = TypeVar("S", bound="ObjectiveSettings")
 
 
 def phase_of(progress: float) -> int:
@@ -32,6 +35,15 @@ class ObjectiveSettings(BaseModel):
     """Each field of a subclass is a config key, accepted only for the objectives that inherit it."""
 
     model_config = ConfigDict(frozen=True, allow_inf_nan=False)
+
+    @property
+    def counts(self) -> tuple[int, ...]:
+        """The step counts that it trains for. Empty for the papers' recipes, which take any."""
+        return ()
+
+    def on(self: S, path: TeacherPath) -> S:
+        """The settings as they apply to this teacher."""
+        return self
 
     @property
     def trains_critic(self) -> bool:

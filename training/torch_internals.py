@@ -9,13 +9,6 @@ mul_each_ = torch._foreach_mul_
 add_each_ = torch._foreach_add_
 
 
-def has_native_bf16(device: torch.device) -> bool:
-    if device.type == "cuda":
-        return torch.cuda.is_bf16_supported(including_emulation=False)
-    # The public get_cpu_capability() reports AVX512 with or without its bf16 instructions.
-    return torch.cpu._is_avx512_bf16_supported()
-
-
 def allow_compiled_forms(count: int) -> None:
     """Past its limit of 8 for a function, torch.compile runs each new form of call uncompiled."""
     torch._dynamo.config.cache_size_limit = count

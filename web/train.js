@@ -1,97 +1,107 @@
-// The panel of FewStep Train: a picker for `data`, and the status that nodes/train_status.py sends.
+// Adds the panel and the menu items to the front end.
 import { api } from "../../scripts/api.js";
 import { app } from "../../scripts/app.js";
+import { addTrainNode, listRuns, useInGraph } from "./actions.js";
+import { TRAIN, allNodes, ask, element, nodeWithId, rootGraph, setValue, tell, tellingFailure, widget } from "./common.js";
+import { CanvasEditor } from "./editors.js";
+import { Panel } from "./panel.js";
+import { isSampler } from "./speed_up.js";
 
-const NODE = "FewStepTrain";
-const PANEL_HEIGHT = 230;
-const STYLE = `
-.fewstep-train { display: flex; flex-direction: column; gap: 6px; font: 12px sans-serif; color: var(--input-text) }
-.fewstep-train select { flex: none; width: 100%; padding: 3px; font: inherit; color: inherit;
-  background: var(--comfy-input-bg); border: 1px solid var(--border-color); border-radius: 6px }
-.fewstep-train .status { flex: 1 1 0; min-height: 0; overflow-y: auto; white-space: pre-wrap;
-  overflow-wrap: anywhere; user-select: text }
-.fewstep-train .status > * { display: block; margin: 0 0 5px }
-.fewstep-train .headline { font-weight: bold }
-.fewstep-train .failed, .fewstep-train .warning { padding-left: 6px; border-left: 3px solid #e0a020 }
-.fewstep-train .failed { border-color: #e5484d }
-.fewstep-train .warning { max-height: 5em; overflow-y: auto }
-.fewstep-train .status > .note { margin: 0; opacity: .8 }
-.fewstep-train a { color: inherit; text-decoration: underline }`;
+const REFRESH_MS = 1000;
+const ADD = "FewStep: train a faster version";
+const WIRED_ADAPTER = "needs FewStep Train, which is muted or gone";
+// The inputs that a wired teacher replaces, with the values that they have until the user chooses.
+const FILE_PICKERS = { model: "demo", text_encoder: "none", text_encoder_2: "none", text_encoder_3: "none", vae: "none" };
 
 const panels = new WeakMap();
-// Nodes are made anew when the user returns to a workflow's tab, so their last status is kept here.
-const statuses = new Map();
+const canTeach = (node) => !!node?.inputs && isSampler(new CanvasEditor(node), node);
 
-function element(tag, properties) {
-  return Object.assign(document.createElement(tag), properties);
-}
-
-function dataPicker(node) {
-  const picker = element("select", { ariaLabel: "Pick data from the input folder" });
-  let listed;
-  async function refresh() {
-    const names = await (await api.fetchApi("/fewstep/data")).json();
-    if (JSON.stringify(names) === listed) return;
-    listed = JSON.stringify(names);
-    const title = names.length ? "Pick data from the input folder" : "The input folder holds no data yet";
-    picker.replaceChildren(new Option(title, ""), ...names.map((name) => new Option(name, name)));
+function hidePickers(node) {
+  const isWired = node.inputs.find(({ name }) => name === "teacher")?.link != null;
+  for (const [name, unchosen] of Object.entries(FILE_PICKERS)) {
+    const picker = widget(node, name);
+    const hidden = isWired && picker.value === unchosen;
+    if (hidden === !!picker.hidden) continue;
+    picker.hidden = picker.options.hidden = hidden;
+    if (!hidden) node.expandToFitContent();
+    node.setDirtyCanvas(true, true);
   }
-  picker.onpointerenter = picker.onfocus = refresh;
-  picker.onchange = () => {
-    const data = node.widgets.find((widget) => widget.name === "data");
-    data.value = picker.value;
-    data.callback?.(data.value);
-    picker.value = "";
-    node.setDirtyCanvas(true);
+}
+
+// Without its link a loader falls back on its own widget, whose adapter would pass for this run's.
+function markLoaders(node) {
+  for (const loader of node.getOutputNodes(0) ?? []) {
+    const adapter = widget(loader, "adapter");
+    if (adapter && new CanvasEditor(loader).get(loader, "adapter")[0] === node) adapter.value = WIRED_ADAPTER;
+  }
+}
+
+async function refreshPanels() {
+  const nodes = [...allNodes()].map(([, node]) => node).filter((node) => panels.has(node));
+  nodes.forEach(hidePickers);
+  nodes.forEach(markLoaders);
+  await Promise.all(nodes.map((node) => panels.get(node).refresh()));
+}
+
+async function keepRefreshing() {
+  try {
+    if (!document.hidden) await refreshPanels();
+  } finally {
+    setTimeout(keepRefreshing, REFRESH_MS);
+  }
+}
+
+function after(object, method, action) {
+  const before = object[method];
+  object[method] = function (...values) {
+    const result = before?.apply(this, values);
+    action(...values);
+    return result;
   };
-  refresh();
-  return picker;
-}
-
-function show(node, status) {
-  const line = (className) => (textContent) => element("p", { className, textContent });
-  const href = api.apiURL(`/fewstep/report?run=${encodeURIComponent(status.report)}`);
-  panels.get(node)?.replaceChildren(
-    line(`headline ${status.state}`)(status.headline),
-    ...(status.report ? [element("a", { href, target: "_blank", textContent: "Open the report" })] : []),
-    ...status.warnings.map(line("warning")),
-    ...status.notes.map(line("note")),
-  );
-}
-
-function showInOpenWorkflow(status) {
-  const root = app.rootGraph ?? app.graph;
-  if (status.workflow !== root.id) return;
-  // Inside subgraphs, an id is a path such as 12:3.
-  const node = status.node.split(":").reduce((outer, id) => outer?.subgraph?.getNodeById(id), { subgraph: root });
-  if (node) show(node, status);
 }
 
 app.registerExtension({
   name: "FewStep.Train",
+  commands: [
+    { id: "FewStep.Runs", label: "FewStep: all runs", function: tellingFailure(listRuns) },
+    {
+      id: "FewStep.AddTrainNode",
+      label: ADD,
+      icon: "pi pi-forward",
+      function: tellingFailure(() => {
+        const sampler = [...app.canvas.selectedItems].find(canTeach);
+        if (!sampler) throw new Error("Select a sampler first.");
+        return addTrainNode(sampler);
+      }),
+    },
+  ],
+  menuCommands: [{ path: ["FewStep"], commands: ["FewStep.AddTrainNode", "FewStep.Runs"] }],
+  getSelectionToolboxCommands: (item) => (canTeach(item) ? ["FewStep.AddTrainNode"] : []),
+  getNodeMenuItems(node) {
+    if (node.type === TRAIN) return [{ content: "FewStep: use in this graph", callback: tellingFailure(() => useInGraph(node)) }];
+    return canTeach(node) ? [{ content: ADD, callback: tellingFailure(() => addTrainNode(node)) }] : [];
+  },
   setup() {
-    document.head.append(element("style", { textContent: STYLE }));
-    api.addEventListener("fewstep.train", ({ detail: status }) => {
-      statuses.set(`${status.workflow} ${status.node}`, status);
-      showInOpenWorkflow(status);
-      if (status.adapter) app.refreshComboInNodes();
+    document.head.append(element("link", { rel: "stylesheet", href: new URL("fewstep.css", import.meta.url) }));
+    // A name that comes through a link is known only once the node runs.
+    api.addEventListener("fewstep.name", ({ detail: [workflow, id, name] }) => {
+      if (workflow === rootGraph().id && panels.has(nodeWithId(id))) setValue(nodeWithId(id), "output_name", name);
     });
+    api.addEventListener("executed", ({ detail }) => {
+      const [run] = detail.output?.fewstep ?? [];
+      if (["paused", "stopped"].includes(run?.state)) tell(`${run.name}: ${run.headline}`);
+    });
+    keepRefreshing();
   },
   nodeCreated(node) {
-    if (node.comfyClass !== NODE) return;
-    const panel = element("div", { className: "fewstep-train" });
-    panels.set(node, element("div", { className: "status" }));
-    panel.append(dataPicker(node), panels.get(node));
-    const options = { serialize: false, getMinHeight: () => PANEL_HEIGHT };
-    // The option keeps it out of the queued graph, and the property out of the saved workflow.
-    node.addDOMWidget("status", "fewstep_status", panel, options).serialize = false;
-    const onExecuted = node.onExecuted;
-    node.onExecuted = function (output) {
-      onExecuted?.call(this, output);
-      if (output?.fewstep) show(node, output.fewstep[0]);
-    };
+    if (node.comfyClass === TRAIN) {
+      panels.set(node, new Panel(node));
+      after(node, "onConfigure", () => hidePickers(node));
+    }
+    if (!node.comfyClass?.startsWith("FewStep")) return;
+    for (const each of node.widgets?.filter(({ name }) => /^(adapter|init)/.test(name)) ?? []) {
+      after(each, "callback", (adapter) => ask("keep", { adapter }));
+    }
   },
-  afterConfigureGraph() {
-    statuses.forEach(showInOpenWorkflow);
-  },
+  afterConfigureGraph: refreshPanels,
 });

@@ -108,13 +108,15 @@ class Cifar10Vae(StandInVae):
 
 def download() -> Path:
     """143 MB on first use, and from Hugging Face's cache after that."""
-    from huggingface_hub import hf_hub_download
+    from huggingface_hub import hf_hub_download, try_to_load_from_cache
 
+    if isinstance(cached := try_to_load_from_cache(REPOSITORY, WEIGHTS), str):
+        return Path(cached)
     try:
         return Path(hf_hub_download(REPOSITORY, WEIGHTS))
-    except OSError as error:
+    except (OSError, ValueError, ImportError) as error:  # The last two are for a proxy that it cannot use.
         raise FewStepError(
-            f"Could not download {REPOSITORY} from huggingface.co. Check the connection and run again. {error}"
+            f"Could not download {REPOSITORY}. Check the connection and any proxy, and run again. {error}"
         ) from error
 
 

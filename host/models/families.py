@@ -1,331 +1,127 @@
-"""The model families. Supporting another means adding a row."""
+"""Defaults for the model families that we know. A model with no row trains and samples all the same."""
 
 import re
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-import torch
-
-from ...errors import FewStepError
-
-
-@dataclass(frozen=True)
-class Tap:
-    """Where the discriminator reads the teacher: a module, or a share of the way along a list of blocks."""
-
-    path: str
-    depth: float | None = None
-    output: int | None = None
-    """Which of a block's outputs holds the image tokens, if it has several."""
+from .demo import FOLDER
 
 
 @dataclass(frozen=True, kw_only=True)
 class Family:
     name: str
-    configs: tuple[str, ...]
+    configs: tuple[str, ...] = ()
     """Class names in comfy.supported_models. Subclasses do not count: they are other architectures."""
-    clip_type: str
-    takes_prompts: bool = True
-    own_prompts: str | None = None
-    """A file in the demo's folder, for a model that knows no other prompts."""
+    guidance: tuple[float, float] | None = None
+    """The default range of a Shortcut adapter's slider. Without one, it lies around the graph's cfg."""
+    usual_guidance: float = 4
+    defaults: dict[str, Any] = field(default_factory=dict)
+    """Config keys whose default differs for this family."""
 
+    # What a graph would say, for a teacher that is given as files.
+    clip_type: str | None = None
+    resolution: int = 1024
+    frames: int = 1
+    steps: int = 32
+    task: str = "text"
     system_prompt: str | None = None
     """The choice on Lumina2's text node, whose words go before each prompt."""
     takes_references: bool = False
     edit_node: str | None = None
     """The text node that shows the reference pictures to the text encoder too."""
-
-    resolution: int = 1024
-    fixed_resolution: bool = False
-    latent_scale: int
-    """Pixels per latent cell, along each side."""
-    time_scale: int = 1
-    """Frames per latent frame, after the first. Above 1 for a video model."""
-    patch_size: int
-    """Latent cells per token, along each side. 1 for a UNet."""
-    token_multiple: str | None = None
-    """The network's attribute that holds the multiple to which it pads its image tokens."""
-
-    input_channels: str | None = None
-    """The config's key for them, where models that take more than the latent pass for this family."""
-    embedder: str
-    """The module whose output is the timestep embedding."""
-    blocks: tuple[str, ...]
-    """Class names of the modules that are recomputed, offloaded and compiled."""
-    tap: Tap
-    attention_layers: str = "attn|attention"
-    """A pattern for the layers of `lora_layers: attention`."""
-    frozen_layers: str | None = None
-    """A pattern for layers that get no LoRA, since ComfyUI runs them outside the model's call."""
-    zero_init_layers: str = "adaLN_modulation|final_layer|proj_out"
-    """A pattern for the layers that start at zero when training from scratch."""
-    adds_in_place: bool = False
-    """Whether its blocks add to their inputs in place, which the backward pass must be protected from."""
-    skip_readers: tuple[str, ...] = ()
-    """Class names of the modules that read a skip connection, to which a ControlNet later adds in place."""
-
     linear_shift: bool = False
     """Whether its templates shift it with ModelSamplingAuraFlow, though its own schedule keeps a logarithm."""
-    embeds_guidance: bool = False
-    """Read from the file: the model takes its guidance as an input, and needs no negative prompt."""
-    runs_in_fp16: bool = True
-    """Read from the file: whether ComfyUI ever does. The others overflow in it."""
-    is_quantised: bool = False
-    """Read from the file: scaled fp8, GGUF or another packed format, which stays as it is."""
-    guidance: tuple[float, float]
-    """The default range of a Shortcut adapter's slider."""
-    usual_guidance: float
-    defaults: dict[str, Any] = field(default_factory=dict)
-    """Config keys whose default differs for this family."""
     variants: dict[str, dict[str, Any]] = field(default_factory=dict)
     """Changes to this row, by a pattern in the file's name, for releases whose weights have the same shapes."""
-    experts: str | None = None
-    """A pattern for the names of files that each know only part of the schedule."""
+    embeds_guidance: bool = False
+    """Read from the model: it takes its guidance as an input, and needs no negative prompt."""
+
+    # Exceptions.
+    takes_prompts: bool = True
+    own_prompts: str | None = None
+    """A file in the demo's folder, for a model that knows no other prompts."""
+    fixed_resolution: bool = False
+    embedder: str | None = None
+    """Where released adapters add their step embedding, if that is not where it would be found."""
+    adds_in_place: bool = False
+    """Whether its blocks may change what the backward pass needs. Guarding against that costs memory."""
+    batches: bool = True
+    """Whether images with different prompts and noise levels are known to share a pass correctly."""
 
     @property
-    def is_video(self) -> bool:
-        return self.time_scale > 1
+    def two_prompts(self) -> list[str]:
+        """Any that the model can read."""
+        return (FOLDER / self.own_prompts).read_text().splitlines()[:2] if self.own_prompts else ["a fox", "a boat"]
 
 
-_UNGUIDED: dict[str, Any] = {"guidance": (1, 1), "usual_guidance": 1}
-_LARGE: dict[str, Any] = {"fp8_base": True, "rank": 16}
-_EDITING: dict[str, Any] = {"defaults": _LARGE | {"task": "edit"}}
+def _row(name: str, configs: str, clip_type: str | None, slider: tuple[float, float, float], **more: Any) -> Family:
+    """`slider` is the lowest, the usual and the highest guidance."""
+    low, usual, high = slider
+    settings: dict[str, Any] = {"clip_type": clip_type, "guidance": (low, high), "usual_guidance": usual} | more
+    return Family(name=name, configs=tuple(configs.split()), **settings)
 
-_SD15 = Family(
-    name="SD1.5",
-    configs=("SD15", "SD15_instructpix2pix"),
-    clip_type="STABLE_DIFFUSION",
-    resolution=512,
-    latent_scale=8,
-    patch_size=1,
-    embedder="time_embed",
-    blocks=("ResBlock", "BasicTransformerBlock"),
-    tap=Tap("middle_block"),
-    zero_init_layers=r"^out\.2|out_layers\.3|proj_out",
-    skip_readers=("ResBlock", "Downsample"),
-    guidance=(3, 9),
-    usual_guidance=6,
-    defaults={"batch_size": 4, "accumulation": 1, "rank": 24},
-)
-_PIXART = Family(
-    name="PixArt-alpha",
-    configs=("PixArtAlpha",),
-    clip_type="PIXART",
-    latent_scale=8,
-    patch_size=2,
-    embedder="t_embedder",
-    blocks=("PixArtMSBlock",),
-    tap=Tap("blocks", depth=0.5),
-    guidance=(2, 7),
-    usual_guidance=4.5,
-)
-_SD3 = Family(
-    name="SD3",
-    configs=("SD3",),
-    clip_type="SD3",
-    latent_scale=8,
-    patch_size=2,
-    embedder="t_embedder",
-    blocks=("JointBlock",),
-    tap=Tap("joint_blocks", depth=0.5, output=1),
-    guidance=(2, 7),
-    usual_guidance=4.5,
-)
-_AURAFLOW = Family(
-    name="AuraFlow",
-    configs=("AuraFlow",),
-    clip_type="STABLE_DIFFUSION",
-    latent_scale=8,
-    patch_size=2,
-    embedder="t_embedder",
-    blocks=("MMDiTBlock", "DiTBlock"),
-    tap=Tap("single_layers", depth=0.4),
-    guidance=(2, 5),
-    usual_guidance=3.5,
-)
-_FLUX = Family(
-    name="Flux dev",
-    configs=("Flux",),
-    clip_type="FLUX",
-    latent_scale=8,
-    patch_size=2,
-    input_channels="in_channels",
-    embedder="time_in",
-    blocks=("DoubleStreamBlock", "SingleStreamBlock"),
-    tap=Tap("double_blocks", depth=1, output=0),
-    attention_layers="attn|linear1|linear2",
-    adds_in_place=True,
-    guidance=(2, 5),
-    usual_guidance=3.5,
-    defaults=_LARGE,
-    takes_references=True,
-    variants={"kontext": _EDITING | {"usual_guidance": 2.5}},
-)
-_LUMINA = Family(
-    name="Lumina2",
-    configs=("Lumina2",),
-    clip_type="LUMINA2",
-    system_prompt="superior",
-    latent_scale=8,
-    patch_size=2,
-    token_multiple="pad_tokens_multiple",
-    embedder="t_embedder",
-    blocks=("JointTransformerBlock",),
-    tap=Tap("layers", depth=0.5),
-    guidance=(2, 6),
-    usual_guidance=4,
-)
-_QWEN_IMAGE = Family(
-    name="Qwen-Image",
-    configs=("QwenImage",),
-    clip_type="QWEN_IMAGE",
-    latent_scale=8,
-    patch_size=2,
-    embedder="time_text_embed",
-    blocks=("QwenImageTransformerBlock",),
-    tap=Tap("transformer_blocks", depth=0.5, output=1),
-    adds_in_place=True,
-    guidance=(2, 5),
-    usual_guidance=3,
-    linear_shift=True,
-    defaults=_LARGE,
-    takes_references=True,
-    edit_node="TextEncodeQwenImageEdit",
-    variants={"edit": _EDITING, r"edit.*2[5-9][01]\d": {"edit_node": "TextEncodeQwenImageEditPlus"}},
-)
-_WAN = Family(
-    name="Wan",
-    configs=("WAN21_T2V",),
-    clip_type="WAN",
-    resolution=624,
-    latent_scale=8,
-    time_scale=4,
-    patch_size=2,
-    input_channels="in_dim",
-    embedder="time_embedding",
-    blocks=("WanAttentionBlock",),
-    tap=Tap("blocks", depth=0.5),
-    guidance=(3, 7),
-    usual_guidance=6,
-    defaults={"frames": 33, "report_samples": 0},
-    experts="(high|low).?noise",
-)
-_ANIMA = Family(
-    name="Anima",
-    configs=("Anima",),
-    clip_type="STABLE_DIFFUSION",
-    latent_scale=8,
-    patch_size=2,
-    embedder="t_embedding_norm",
-    blocks=("Block",),
-    tap=Tap("blocks", depth=0.5),
-    frozen_layers="llm_adapter",
-    guidance=(3, 6),
-    usual_guidance=4,
-)
+
+_FEW_STEP: dict[str, Any] = {"guidance": (1, 1), "usual_guidance": 1, "steps": 8}
+_SMALL: dict[str, Any] = {"batch_size": 4, "accumulation": 1, "rank": 24}
+_LARGE: dict[str, Any] = {"defaults": {"rank": 16}, "adds_in_place": True}
+_EDITS: dict[str, Any] = _LARGE | {"takes_references": True}
+_VIDEO: dict[str, Any] = {"frames": 33, "defaults": {"report_samples": 0}}
 _DEMO: dict[str, Any] = {
     "resolution": 112,
     "fixed_resolution": True,
     "own_prompts": "prompts.txt",
-    "guidance": (1, 4),
-    "usual_guidance": 2,
     "defaults": {
         "aspect_buckets": False,
         "batch_size": 32,
         "accumulation": 1,
         "rollout_reuse": 16,
         "steps": 600,
-        "lr": 4e-3,
+        "for_steps": (1, 2, 4, 8),
         "saturation": 1,
         "gradient_checkpointing": False,
         "save_every": 200,
         "preview_every": 0,
-        "report_samples": 200,
+        "report_samples": 64,
     },
 }
+_CIFAR10: dict[str, Any] = {"resolution": 256, "fixed_resolution": True, "takes_prompts": False, "defaults": _SMALL}
+_PAPER: dict[str, Any] = {"resolution": 256, "fixed_resolution": True, "embedder": "t_embedder", "defaults": _SMALL}
+_KONTEXT = {"kontext": {"task": "edit", "usual_guidance": 2.5}}
+_QWEN_EDIT = {"edit": {"task": "edit"}, r"edit.*2[5-9][01]\d": {"edit_node": "TextEncodeQwenImageEditPlus"}}
+_QWEN: dict[str, Any] = _EDITS | {"linear_shift": True, "edit_node": "TextEncodeQwenImageEdit"}
 
 FAMILIES = (
-    _SD15,
-    replace(_SD15, name="SD x4 upscaler", configs=("SD_X4Upscaler",), latent_scale=4, defaults={"task": "upscale"}),
-    replace(_SD15, name="SDXL", configs=("SDXL", "SDXL_instructpix2pix"), resolution=1024, defaults={}),
-    _PIXART,
-    replace(_PIXART, name="PixArt-Sigma", configs=("PixArtSigma",)),
-    _SD3,
-    _AURAFLOW,
-    _FLUX,
-    replace(_FLUX, name="Flux schnell", configs=("FluxSchnell",), takes_references=False, variants={}, **_UNGUIDED),
-    replace(
-        _FLUX,
-        name="Flux.2",
-        configs=("Flux2",),
-        clip_type="FLUX2",
-        latent_scale=16,
-        patch_size=1,
-        usual_guidance=4,
-        variants={"^(?!.*base).*klein": _UNGUIDED},
-    ),
-    replace(
-        _FLUX,
-        name="Chroma",
-        configs=("Chroma",),
-        clip_type="CHROMA",
-        input_channels=None,
-        embedder="distilled_guidance_layer",
-        linear_shift=True,
-        takes_references=False,
-        variants={"flash": _UNGUIDED},
-    ),
-    _LUMINA,
-    replace(
-        _LUMINA,
-        name="Z-Image",
-        configs=("ZImage",),
-        system_prompt=None,
-        guidance=(3, 5),
-        variants={"turbo|zit|distil": _UNGUIDED},
-    ),
-    _QWEN_IMAGE,
-    _ANIMA,
-    _WAN,
-    replace(_WAN, name="Wan 2.2 5B", configs=("WAN22_T2V",), resolution=960, latent_scale=16, usual_guidance=5),
-    replace(
-        _SD15,
-        name="cifar10",
-        configs=("Cifar10",),
-        resolution=256,
-        fixed_resolution=True,
-        embedder="temb.dense.1",
-        blocks=("ResnetBlock", "AttnBlock"),
-        tap=Tap("mid.block_2"),
-        zero_init_layers="conv2|conv_out|proj_out",
-        skip_readers=(),
-        guidance=(1, 1),
-        usual_guidance=1,
-        takes_prompts=False,
-    ),
-    replace(_SD3, name="demo", configs=("DemoDiT",), **_DEMO),
-    replace(_SD15, name="demo UNet", configs=("DemoUNet",), **_DEMO),
+    _row("SD1.5", "SD15 SD15_instructpix2pix", None, (3, 6, 9), resolution=512, defaults=_SMALL),
+    _row("SD x4 upscaler", "SD_X4Upscaler", None, (3, 6, 9), resolution=512, task="upscale"),
+    _row("SDXL", "SDXL SDXL_instructpix2pix", "sdxl", (3, 6, 9)),
+    _row("PixArt-alpha", "PixArtAlpha", "pixart", (2, 4.5, 7)),
+    _row("PixArt-Sigma", "PixArtSigma", "pixart", (2, 4.5, 7)),
+    _row("SD3", "SD3", "sd3", (2, 4.5, 7)),
+    _row("AuraFlow", "AuraFlow", None, (2, 3.5, 5)),
+    _row("Flux dev", "Flux", "flux", (2, 3.5, 5), **_EDITS, variants=_KONTEXT),
+    _row("Flux schnell", "FluxSchnell", "flux", (1, 1, 1), **_LARGE, steps=8),
+    _row("Flux.2", "Flux2", "flux2", (2, 4, 5), **_EDITS, variants={"^(?!.*base).*klein": _FEW_STEP}),
+    _row("Chroma", "Chroma", "chroma", (2, 3.5, 5), **_LARGE, linear_shift=True, variants={"flash": _FEW_STEP}),
+    _row("Lumina2", "Lumina2", "lumina2", (2, 4, 6), system_prompt="superior"),
+    _row("Z-Image", "ZImage", "lumina2", (3, 4, 5), variants={"turbo|zit|distil": _FEW_STEP}),
+    _row("Qwen-Image", "QwenImage", "qwen_image", (2, 3, 5), **_QWEN, variants=_QWEN_EDIT),
+    _row("Anima", "Anima", None, (3, 4, 6), embedder="t_embedding_norm"),
+    _row("Wan", "WAN21_T2V", "wan", (3, 6, 7), **_VIDEO, resolution=624),
+    _row("Wan 2.2 5B", "WAN22_T2V", "wan", (3, 5, 7), **_VIDEO, resolution=960),
+    _row("Shortcut paper", "ShortcutPaper", None, (1, 1.5, 2), **_PAPER, own_prompts="imagenet_classes.txt"),
+    _row("Shortcut paper faces", "ShortcutPaperFaces", None, (1, 1, 1), **_PAPER, takes_prompts=False),
+    _row("cifar10", "Cifar10", None, (1, 1, 1), **_CIFAR10, embedder="temb.dense.1"),
+    _row("demo", "DemoDiT", None, (1, 2, 4), **_DEMO),
+    _row("demo UNet", "DemoUNet", None, (1, 2, 4), **_DEMO),
 )
 
 
-def family_of(patcher: Any) -> Family:
-    return family_named(type(patcher.model.model_config).__name__)
-
-
-def family_of_file(config: Any, file_name: str) -> Family:
-    family = family_named(type(config).__name__)
+def family_of(patcher: Any, file_name: str = "") -> Family:
+    config = patcher.model.model_config
+    name = type(config).__name__
+    unknown = Family(name=name, clip_type=name.lower(), defaults={"rank": 16}, adds_in_place=True, batches=False)
+    family = next((family for family in FAMILIES if name in family.configs), unknown)
     for pattern, changes in family.variants.items():
         if re.search(pattern, file_name, re.IGNORECASE):
             family = replace(family, **changes)
-    embeds_guidance = bool(config.unet_config.get("guidance_embed"))
-    return replace(
-        family, embeds_guidance=embeds_guidance, runs_in_fp16=torch.float16 in config.supported_inference_dtypes
-    )
-
-
-def family_named(config: str) -> Family:
-    for family in FAMILIES:
-        if config in family.configs:
-            return family
-    names = ", ".join(family.name for family in FAMILIES)
-    raise FewStepError(f"FewStep does not support {config} models. It supports: {names}.")
+    return replace(family, embeds_guidance=bool(config.unet_config.get("guidance_embed")))

@@ -9,18 +9,24 @@ from torch import Tensor
 from .storage import true_weight
 
 TENSORS = 12
-VALUES = 64
+# Enough to find a merged adapter under fp8's rounding. Formats 1 and 2 took 64.
+VALUES = 1024
+LENGTHS = (64, VALUES)
 # Fine-tunes and fp8 copies stay close to 1, and separately trained weights are near 0.
 LEAST_SIMILARITY = 0.9
 
 
-def _values(patcher: Any, key: str) -> Tensor:
+def sampled(weight: Tensor, count: int) -> Tensor:
+    places = torch.linspace(0, weight.numel() - 1, count, dtype=torch.float64).long()
+    return weight.detach().cpu().float().flatten()[places]
+
+
+def sampled_weight(patcher: Any, key: str, count: int) -> list[float]:
     # Clones share their weights, and a LoRA may be merged into them just now. `backup` is ComfyUI's internal record
     # of the originals.
     weight = patcher.backup[key].weight if key in patcher.backup else comfy.utils.get_attr(patcher.model, key)
-    flat = true_weight(comfy.utils.get_attr(patcher.model, key.rpartition(".")[0]), weight).detach().flatten()
-    places = torch.linspace(0, len(flat) - 1, VALUES, dtype=torch.float64).long()
-    return torch.stack([flat[place].cpu().float() for place in places.tolist()])
+    values = sampled(true_weight(comfy.utils.get_attr(patcher.model, key.rpartition(".")[0]), weight), count)
+    return [float(f"{value:.3g}") for value in values.tolist()]
 
 
 def take_fingerprint(patcher: Any) -> dict[str, list[float]]:
@@ -29,13 +35,14 @@ def take_fingerprint(patcher: Any) -> dict[str, list[float]]:
         for name, weight in patcher.model.named_parameters()
         if name.startswith("diffusion_model.") and len(weight.shape) == 2 and weight.shape.numel() >= VALUES
     ]
-    chosen = keys[:: max(1, len(keys) // TENSORS)]
-    return {key: [float(f"{value:.3g}") for value in _values(patcher, key).tolist()] for key in chosen}
+    return {key: sampled_weight(patcher, key, VALUES) for key in keys[:: max(1, len(keys) // TENSORS)]}
 
 
 def matches(patcher: Any, fingerprint: dict[str, list[float]]) -> bool:
     try:
-        pairs = [(_values(patcher, key), torch.tensor(values)) for key, values in fingerprint.items()]
+        pairs = [
+            torch.tensor([sampled_weight(patcher, key, len(values)), values]) for key, values in fingerprint.items()
+        ]
     except AttributeError:
         return False
     similarities = [torch.cosine_similarity(ours, theirs, dim=0) for ours, theirs in pairs if theirs.any()]

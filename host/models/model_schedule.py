@@ -2,6 +2,7 @@
 
 import copy
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import comfy.model_sampling
@@ -21,10 +22,10 @@ def schedule_of(sampling: Any) -> Schedule:
     return Schedule.from_sigmas(sampling.sigmas, is_flow=isinstance(sampling, comfy.model_sampling.CONST))
 
 
-def placement_for(sampling: Any, method: Method) -> Placement:
+def placement_for(sampling: Any, method: Method, counts: Sequence[int] = ()) -> Placement:
     # ComfyUI's v and EDM classes inherit from its epsilon one.
     predicts_noise = type(sampling).calculate_denoised is comfy.model_sampling.EPS.calculate_denoised
-    return Placement.for_model(schedule_of(sampling), predicts_noise, hears_the_jump=method != "flash")
+    return Placement.for_model(schedule_of(sampling), predicts_noise, method != "flash", counts)
 
 
 def prediction_type(sampling: Any) -> str:

@@ -1,20 +1,17 @@
 """Adds the step embedding to a model's timestep embedding, for one call at a time."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
+from operator import attrgetter
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from .families import Family
-
-
-def embedding_width(diffusion_model: nn.Module, family: Family) -> int:
-    embedder: Any = diffusion_model.get_submodule(family.embedder)
-    widths = [layer.out_features for layer in embedder.modules() if hasattr(layer, "out_features")]
-    # Without a linear layer it is a norm.
-    return widths[-1] if widths else len(embedder.weight)
+# Of the attachment and the wrappers that make a model a student.
+STUDENT_KEY = "fewstep"
+# With reference pictures these embed timestep zero in extra rows, after the pictures' own.
+REFERENCE_EMBEDDERS = ("time_in", "time_text_embed")
 
 
 def takes_guidance(model: Any) -> bool:
@@ -22,21 +19,31 @@ def takes_guidance(model: Any) -> bool:
 
 
 @contextmanager
-def adding_to_timestep(diffusion_model: nn.Module, family: Family, offset: Tensor) -> Iterator[None]:
-    """A hook, because wrapping the module would stop LoRAs on it from applying. `offset` has a row per image."""
+def adding_to_timestep(diffusion_model: nn.Module, embedder: str, offset: Tensor) -> Iterator[None]:
+    """`embedder` names modules, or a table in which the model looks its timesteps up. `offset` has a row per image."""
 
     def add(_module: nn.Module, _inputs: Any, output: Tensor) -> Tensor:
-        rows = offset.to(output)
-        if family.is_video:
-            rows = rows.repeat_interleave(len(output) // len(rows), dim=0)
-        elif len(output) > len(rows):
-            # The extra rows embed timestep zero for reference images, which do not move.
-            rows = torch.cat([rows, torch.zeros_like(output[len(rows) :])])
+        rows = offset[:, : output.shape[-1]].to(output)
+        # References do not move, so they get no offset.
+        still = rows.new_zeros(max(0, len(output) - len(rows)), rows.shape[1])
+        if embedder in REFERENCE_EMBEDDERS:
+            rows = torch.cat([rows, still])
+        elif type(diffusion_model).__name__.startswith("NextDiT"):
+            rows = torch.cat([still, rows])
+        else:
+            # A video model may embed each frame's or token's timestep, or each distinct one.
+            rows = rows[torch.arange(len(output), device=rows.device) * len(rows) // len(output)]
         # Some embedders give each image several vectors.
         return output + (rows[:, None] if output.ndim == 3 else rows)
 
-    handle = diffusion_model.get_submodule(family.embedder).register_forward_hook(add)
-    try:
+    with ExitStack() as undo:
+        for name in embedder.split():
+            if isinstance(part := attrgetter(name)(diffusion_model), Tensor):
+                # A pass holds one image in training and one step in sampling, so one offset serves.
+                owner, _, table = name.rpartition(".")
+                undo.callback(setattr, diffusion_model.get_submodule(owner), table, part)
+                setattr(diffusion_model.get_submodule(owner), table, part + offset[0].to(part))
+            else:
+                # A hook, because wrapping the module would stop LoRAs on it from applying.
+                undo.enter_context(part.register_forward_hook(add))
         yield
-    finally:
-        handle.remove()

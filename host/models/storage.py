@@ -1,5 +1,6 @@
 """How a model's weights are stored, and what they stand for."""
 
+from collections import Counter
 from typing import Any
 
 import comfy.model_management
@@ -12,13 +13,33 @@ SHARE_FOR_WEIGHTS = 0.75
 LEAST_PARAMETERS_FOR_FP8 = 4e9
 
 
-def storage_default(parameters: int) -> dict[str, bool]:
-    """fp8 only where 16 bits would not fit the card. A CPU keeps the family's default, and Apple's GPU has no fp8."""
-    device = comfy.model_management.get_torch_device()
-    if device.type == "cpu":
-        return {}
-    fits = 2 * parameters <= SHARE_FOR_WEIGHTS * comfy.model_management.get_total_memory(device)
-    return {"fp8_base": not fits and parameters >= LEAST_PARAMETERS_FOR_FP8 and device.type != "mps"}
+def is_quantised(network: torch.nn.Module) -> bool:
+    """Scaled fp8, GGUF or another packed format, which stays as it is."""
+    return not storage_format(network).startswith(("float", "bfloat"))
+
+
+def needs_fp8(network: torch.nn.Module, device: torch.device) -> bool:
+    """Only where its weights would not fit the card as they are. Apple's GPU has no fp8."""
+    if device.type in ("cpu", "mps") or storage_format(network) not in ("bfloat16", "float16", "float32"):
+        return False
+    count, size = (sum(map(measure, network.parameters())) for measure in (torch.numel, lambda weight: weight.nbytes))
+    return count >= LEAST_PARAMETERS_FOR_FP8 and size > SHARE_FOR_WEIGHTS * comfy.model_management.get_total_memory(
+        device
+    )
+
+
+def storage_format(network: torch.nn.Module) -> str:
+    """That of most of its weights, such as bfloat16, scaled fp8 or GGUF."""
+    counts: Counter[str] = Counter()
+    for layer in network.modules():
+        if isinstance(weight := getattr(layer, "weight", None), Tensor) and not hasattr(layer, "base_layer"):
+            name = str(weight.dtype).removeprefix("torch.")
+            name = "scaled fp8" if getattr(layer, "scale_weight", None) is not None else name
+            name = "GGUF" if hasattr(weight, "tensor_type") else name
+            if hasattr(weight, "_layout_type") or hasattr(weight, "_layout_cls"):
+                name = f"quantised {getattr(layer, 'quant_format', None) or name}"
+            counts[name] += weight.shape.numel()
+    return counts.most_common(1)[0][0]
 
 
 def true_weight(layer: Any, stored: Any) -> Tensor:

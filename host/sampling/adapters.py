@@ -1,23 +1,27 @@
 """Finds adapter files, checks them against the model, and patches a clone of it."""
 
+from operator import attrgetter
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, NoReturn
 
 import folder_paths
+import torch
+from torch import Tensor
 
 from ...adapter_file import EMBEDDING_PREFIX, AdapterInfo, read_adapter_info, read_weights
 from ...errors import FewStepError
 from ...files import SNAPSHOTS_NAME
+from ...samplers.embedding import StepEmbedding
 from ..models import demo
 from ..models.families import family_of
-from ..models.fingerprint import VALUES, matches
+from ..models.fingerprint import LENGTHS, matches
 from ..models.lora_keys import by_module, lora_patches
 from ..models.model_schedule import shifted
-from .already_loaded import Probes, is_merged
-from .any_sampler import KEY, Loaded, flash_jump
-from .reach import limit_reach
-from .shortcut_patch import ShortcutPatch
-from .teacher_match import require_same_prediction
+from .already_loaded import DoubleCheck, Probes, is_merged
+from .rules import require_trained_guidance
+from .student import Student, loaded_adapter
+from .teacher_match import file_digest, require_same_prediction
+from .unmerged import take_unmerged
 
 SHIPPED_ADAPTERS = [
     f"{model}_{method}.safetensors" for model in ("demo", "cifar10") for method in ("flash", "shortcut")
@@ -27,6 +31,14 @@ LOADERS = {
     "shortcut": ("a Shortcut adapter", "FewStep Shortcut Patch"),
     "flow": ("a plain LoRA", "the stock LoRA loader"),
 }
+UNMERGED_CANNOT_BE_SAVED = (
+    "On a quantised model the adapter is kept apart from the weights, so a checkpoint would lack it. Turn on "
+    "always_merge on its loader, or merge it into the 16-bit model, which loses less."
+)
+SHORTCUT_CANNOT_BE_SAVED = (
+    "A checkpoint cannot hold a Shortcut adapter's step embedding, and would give blurred pictures. Save the model "
+    "from before FewStep Shortcut Patch, and keep the adapter as its own file."
+)
 
 
 def _shipped() -> list[str]:
@@ -59,21 +71,12 @@ def adapter_path(name: str) -> Path:
     raise FewStepError(f"There is no {name} in ComfyUI's models/loras. Put it there and refresh.")
 
 
-def lora_files() -> list[Path]:
-    """ComfyUI's list is cached, so it may name a file that is gone."""
-    return [Path(path) for name in adapter_names() if (path := folder_paths.get_full_path("loras", name))]
-
-
-def loaded_adapter(patcher: Any) -> Loaded | None:
-    return patcher.get_attachment(KEY)
-
-
 def apply_adapter(
     patcher: Any, path: Path, strength: float, method: Literal["flash", "shortcut"], guidance: float | None = None,
-    check_base: bool = True,
+    check_base: bool = True, always_merge: bool = False,
 ) -> Any:  # fmt: skip
     family, info = family_of(patcher), read_adapter_info(path)
-    if earlier := loaded_adapter(patcher):
+    if (earlier := loaded_adapter(patcher)) and not earlier.is_built_in:
         raise FewStepError(f"This model already has {earlier.name}. Few-step adapters do not stack: remove one.")
     if info is None and method == "shortcut":
         raise FewStepError(
@@ -92,22 +95,65 @@ def apply_adapter(
     if embedding and info is None:
         raise FewStepError(f"{path.name} is a Shortcut adapter that lost its metadata. Use the file as it was trained.")
     patches = lora_patches(patcher, tensors, path)
-    probes = Probes.of(patcher, patches)
-    if probes.strength_in(patcher) > 0:
-        raise FewStepError(f"{path.name} is already in this model. Remove the Load LoRA or merge node that adds it.")
     was_merged = info is not None and is_merged(patcher, patches, info.fingerprint)
+    double_check = DoubleCheck(path.name, info, file_digest(path), Probes.of(patcher, patches))
+    double_check.require_absent(patcher)
 
     patched = patcher.clone()
+    pairs = {}
+    if info is not None and strength and not (was_merged or always_merge):
+        pairs = take_unmerged(patcher, patches, strength)
+    if pairs:
+        refuse_to_save(patched, UNMERGED_CANNOT_BE_SAVED)
     if not was_merged:
         patched.add_patches(patches, strength)
-    Loaded(path.name, method, info, len(by_module(tensors)), strength, was_merged, probes).attach_to(patched)
     if info is not None and info.shift is not None and "model_sampling" not in patcher.object_patches:
         patched.add_object_patch("model_sampling", shifted(patcher.get_model_object("model_sampling"), info.shift))
+    step_embedding = None
     if info is not None and method == "shortcut":
-        ShortcutPatch(patched.model, family, info, embedding, strength, guidance).attach_to(patched)
-    elif info is not None:
-        limit_reach(patched, info.placement, flash_jump)
+        step_embedding = _step_embedding(patched, info, embedding)
+        refuse_to_save(patched, SHORTCUT_CANNOT_BE_SAVED)
+        if guidance is not None:
+            require_trained_guidance(info, guidance)
+    Student(
+        name=path.name,
+        method=method,
+        info=info,
+        strength=strength,
+        modules=len(by_module(tensors)),
+        was_merged=was_merged,
+        embedding=step_embedding,
+        guidance=guidance,
+        pairs=pairs,
+        require_alone=double_check.watch(patched),
+    ).attach_to(patched)
     return patched
+
+
+def _step_embedding(patcher: Any, info: AdapterInfo, weights: dict[str, Tensor]) -> StepEmbedding:
+    try:
+        with torch.device("meta"):
+            embedding = StepEmbedding(len(weights["jump.out.weight"]))
+        embedding.load_state_dict({name: weight.float() for name, weight in weights.items()}, assign=True)
+        attrgetter(*(info.embedder or "embedder").split())(patcher.model.diffusion_model)
+    except (KeyError, TypeError, RuntimeError, AttributeError) as error:
+        raise FewStepError(
+            f"The adapter's step embedding is damaged, or does not fit this model. Load its own base. {error}"
+        ) from None
+    return embedding
+
+
+def refuse_to_save(clone: Any, reason: str) -> None:
+    """Every node that saves a model asks its config to name the weights."""
+
+    def refuse(*_: Any) -> NoReturn:
+        raise FewStepError(reason)
+
+    # copy.copy fails on a config, since newer versions answer None for any missing attribute.
+    original = clone.get_model_object("model_config")
+    config = object.__new__(type(original))
+    vars(config).update(vars(original), process_unet_state_dict_for_saving=refuse)
+    clone.add_object_patch("model_config", config)
 
 
 def _require_fits(patcher: Any, family: str, name: str, info: AdapterInfo, method: str, check_base: bool) -> None:
@@ -115,9 +161,11 @@ def _require_fits(patcher: Any, family: str, name: str, info: AdapterInfo, metho
         kind, loader = LOADERS[info.method]
         raise FewStepError(f"{name} is {kind}. Load it with {loader}.")
     cure = "Load the base model that it was trained on, or train an adapter for this one."
+    if (own := f"{family}_{method}.safetensors") in _shipped() and name != own:
+        cure = f"The adapter for this model is {own}."
     if info.family != family:
         raise FewStepError(f"{name} was made for another base: {info.family}, and this model is {family}. {cure}")
-    if any(len(values) != VALUES for values in info.fingerprint.values()):
+    if any(len(values) not in LENGTHS for values in info.fingerprint.values()):
         raise FewStepError(f"{name} has damaged metadata (fingerprint). Download or export it again.")
     if check_base and not matches(patcher, info.fingerprint):
         raise FewStepError(

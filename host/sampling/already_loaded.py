@@ -1,20 +1,21 @@
 """Recognises an adapter that reached a model some other way: through Load LoRA, or merged into its file."""
 
-from collections.abc import Iterable
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
 from typing import Any
 
 import comfy.lora
+import folder_paths
 import torch
 from torch import Tensor
 
 from ...adapter_file import AdapterInfo, read_adapter_info
 from ...errors import FewStepError
-from ...files import read_tensors, tensor_names
-from ..models.fingerprint import VALUES, take_fingerprint
+from ..models.fingerprint import sampled, sampled_weight
 from ..models.lora_keys import weight_shapes
+from .teacher_match import file_digest, name_digest, patched_digests
 
 PROBES = 4
 LEAST_PROBE_SIZE = 256
@@ -22,6 +23,9 @@ SAME_DIRECTION = 0.98
 # Chance reaches this many standard errors about once in a billion times.
 SIGNIFICANT = 6
 LEAST_MERGED_STRENGTH = 0.3
+
+Found = tuple[str, AdapterInfo, str | None]
+"""An adapter's name in models/loras, its record, and its weights' digest."""
 
 
 def _change(patch: Any, shape: torch.Size, window: Any = None, reorder: Any = None) -> Tensor:
@@ -43,10 +47,9 @@ class Probes:
         changes = {key: _change(patches[key], shapes[key]).view(shapes[key]) for key in smallest}
         return cls({key: change for key, change in changes.items() if change.any()})
 
-    def strength_in(self, patcher: Any) -> float:
-        """The total strength at which the model's patches hold the adapter."""
-        found = [_strength(patcher.patches.get(key, []), change) for key, change in self.changes.items()]
-        return max(found, default=0.0)
+    def strengths_in(self, patcher: Any) -> Tensor:
+        """For each layer, the total strength at which the model's patches hold the adapter."""
+        return torch.tensor([_strength(patcher.patches.get(key, []), change) for key, change in self.changes.items()])
 
 
 def _strength(patches: list[Any], change: Tensor) -> float:
@@ -67,40 +70,82 @@ def _strength(patches: list[Any], change: Tensor) -> float:
 
 def is_merged(patcher: Any, patches: dict[Any, Any], fingerprint: dict[str, list[float]]) -> bool:
     """Whether the model's file differs from the adapter's base in the adapter's own direction."""
-    shapes, current = weight_shapes(patcher), take_fingerprint(patcher)
-    agreements, strengths = [], []
-    for key in fingerprint.keys() & current.keys() & patches.keys():
-        moved = torch.tensor(current[key]) - torch.tensor(fingerprint[key])
-        places = torch.linspace(0, shapes[key].numel() - 1, VALUES, dtype=torch.float64).long()
-        if moved.any() and (change := _change(patches[key], shapes[key])[places]).any():
-            agreements.append(torch.cosine_similarity(moved, change, 0, 1e-20))
+    shapes, agreements, strengths = weight_shapes(patcher), [], []
+    for key in fingerprint.keys() & patches.keys():
+        count = len(fingerprint[key])
+        moved = torch.tensor(sampled_weight(patcher, key, count)) - torch.tensor(fingerprint[key])
+        if moved.any() and (change := sampled(_change(patches[key], shapes[key]), count)).any():
+            agreements.append(torch.cosine_similarity(moved, change, 0, 1e-20) * count**0.5)
             strengths.append(moved @ change / (change @ change))
     return bool(
         agreements
-        and torch.stack(agreements).mean() * (VALUES * len(agreements)) ** 0.5 > SIGNIFICANT
+        and torch.stack(agreements).mean() * len(agreements) ** 0.5 > SIGNIFICANT
         and torch.stack(strengths).median() > LEAST_MERGED_STRENGTH
     )
 
 
 @cache
-def _signature(path: Path, _modified: int) -> tuple[AdapterInfo, Tensor] | None:
+def _ours(path: Path, _modified: int) -> tuple[AdapterInfo, str | None] | None:
     try:
         info = read_adapter_info(path)
     except FewStepError:
         return None
-    if info is None:
-        return None
-    names = [name for name in tensor_names(path) if name.endswith(("lora_B.weight", "lora_up.weight"))][:1]
-    return next(((info, up) for up in read_tensors(path, names).values() if up.any()), None)
+    return (info, file_digest(path)) if info and info.method != "flow" else None
 
 
-def loaded_as_plain_lora(patcher: Any, paths: Iterable[Path]) -> tuple[Path, AdapterInfo] | None:
-    """Which of our adapters among `paths` the stock loader put in. It keeps their tensors, but not their names."""
-    patches = [patch for listed in patcher.patches.values() for strength, patch, *_ in listed if strength]
-    ups = [patch.weights[0] for patch in patches if getattr(patch, "name", None) == "lora"]
-    for path in paths if ups else ():
-        if found := _signature(path, path.stat().st_mtime_ns):
-            info, ours = found
-            if any(up.shape == ours.shape and torch.equal(up.to(ours), ours) for up in ups):
-                return path, info
-    return None
+_found_by_patches: dict[Any, list[Found]] = {}
+
+
+def loaded_as_plain_loras(patcher: Any) -> list[Found]:
+    """Our adapters in models/loras whose weights are among the model's patches, once for each time that they are."""
+    if patcher.patches_uuid not in _found_by_patches:
+        present, found = patched_digests(patcher), {}
+        for name in folder_paths.get_filename_list("loras") if present else ():
+            # ComfyUI's list is cached, so it may name a file that is gone.
+            path = folder_paths.get_full_path("loras", name)
+            if path and (ours := _ours(Path(path), Path(path).stat().st_mtime_ns)):
+                found[ours[1]] = [(name, *ours)] * len(present.get(ours[1], ()))
+        _found_by_patches[patcher.patches_uuid] = [each for listed in found.values() for each in listed]
+    return _found_by_patches[patcher.patches_uuid]
+
+
+@dataclass(frozen=True)
+class DoubleCheck:
+    """Keeps an adapter from being in a model twice, or beside another of ours."""
+
+    name: str
+    info: AdapterInfo | None
+    weights_digest: str | None
+    probes: Probes
+
+    def require_absent(self, patcher: Any) -> None:
+        if (self.probes.strengths_in(patcher) > 0).any():
+            raise FewStepError(
+                f"{self.name} is already in this model. Remove the Load LoRA or merge node that adds it."
+            )
+        self._require_no_other(patcher)
+
+    def watch(self, patched: Any) -> Callable[[Any], None]:
+        """The same check at sampling, for nodes that come after the loader."""
+        checked, own = {patched.patches_uuid}, self.probes.strengths_in(patched)
+
+        def require_alone(patcher: Any) -> None:
+            if patcher.patches_uuid in checked:
+                return
+            if (self.probes.strengths_in(patcher) > own + 0.05).any():
+                raise FewStepError(
+                    f"{self.name} is in this model twice. Remove the Load LoRA or merge node that adds it."
+                )
+            self._require_no_other(patcher)
+            checked.add(patcher.patches_uuid)
+
+        return require_alone
+
+    def _require_no_other(self, patcher: Any) -> None:
+        """One that was part of the teacher belongs there."""
+        teachers = {lora.name_digest for lora in self.info.loras} if self.info else set()
+        for name, _, weights in loaded_as_plain_loras(patcher):
+            if weights != self.weights_digest and name_digest(name) not in teachers:
+                raise FewStepError(
+                    f"This model already has {name}, through Load LoRA. Few-step adapters do not stack: remove one."
+                )

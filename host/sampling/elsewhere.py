@@ -1,79 +1,61 @@
-"""The settings with which a Flash adapter, loaded as a plain LoRA, gets the calls that our loader would give it."""
+"""What a Flash adapter needs in another program, where it is a LoRA with no loader of ours."""
 
-from dataclasses import dataclass
-from typing import Any
+from types import SimpleNamespace
 
 import comfy.model_sampling
-import comfy.supported_models
+from torch import Tensor
 
 from ...adapter_file import AdapterInfo
-from ..models import cifar10, demo
-from ..models.families import FAMILIES
-from ..models.model_schedule import schedule_of, shifted
+from ...samplers.placement import Placement
+from ..models.model_schedule import schedule_of
 
-STEP_COUNTS = (1, 2, 4)
-OWN_CONFIGS = {config.__name__: config for config in (cifar10.Cifar10, *demo.ARCHITECTURES.values())}
-
-
-@dataclass(frozen=True)
-class Steps:
-    sigmas: list[float]
-    """Ending in zero."""
-    timesteps: list[int] | None
-    """For diffusers' LCMScheduler. None for a flow model."""
-    denoise: float
-    """The share of the model's schedule that lies under the first sigma."""
+_DDPM = {"beta_schedule": "sqrt_linear", "linear_start": 1e-4, "linear_end": 0.02}
+# The families whose adapters may be trained on lower sigmas, and how their schedules differ from ComfyUI's default.
+SCHEDULES = {
+    **{family: {} for family in ("SD1.5", "SDXL", "demo UNet")},
+    **dict.fromkeys(("PixArt-alpha", "PixArt-Sigma", "cifar10"), _DDPM),
+    "SD x4 upscaler": {"linear_start": 1e-4, "linear_end": 0.02},
+}
 
 
-def _teacher_sampling(info: AdapterInfo) -> Any:
-    """None where the adapter does not tell the schedule, as for EDM's, whose ends are the checkpoint's own."""
+def plain_lora_steps(info: AdapterInfo, steps: int) -> tuple[Tensor, Tensor] | None:
+    """The sigmas and timesteps at which our loader calls the model, where the adapter tells its schedule."""
     prediction = info.prediction or ""
-    name = next((family.configs[0] for family in FAMILIES if family.name == info.family), "")
-    config_class = OWN_CONFIGS.get(name) or getattr(comfy.supported_models, name, None)
-    if config_class is None or "edm" in prediction.lower():
+    if info.family not in SCHEDULES or "edm" in prediction.lower():
         return None
-    # Some configs read these sizes, on which no schedule depends.
-    config = config_class({"disable_unet_model_creation": True, "in_channels": 4, "hidden_size": 1})
-    if "zero terminal SNR" in prediction:
-        return comfy.model_sampling.ModelSamplingDiscrete(config, zsnr=True)
-    sampling = config.get_model({}).model_sampling
-    return sampling if info.shift is None else shifted(sampling, info.shift)
-
-
-def plain_lora_steps(info: AdapterInfo, steps: int) -> Steps | None:
-    if (sampling := _teacher_sampling(info)) is None:
-        return None
+    config = SimpleNamespace(sampling_settings=SCHEDULES[info.family])
+    sampling = comfy.model_sampling.ModelSamplingDiscrete(config, zsnr="zero terminal SNR" in prediction)
     schedule = schedule_of(sampling)
     levels = schedule.level(info.placement.positions(steps))
-    levels = info.placement.call_level(levels, levels)
     # Schedulers need falling sigmas, so steps that are all called at the reach become one.
-    levels = levels.unique_consecutive()
-    sigmas = schedule.to_sigma(levels).float()
-    timesteps = None if schedule.is_flow else sampling.timestep(sigmas[:-1]).tolist()
-    return Steps(
-        [float(f"{sigma:.4g}") for sigma in sigmas.tolist()], timesteps, round(float(schedule.position(levels[0])), 2)
-    )
-
-
-def settings_table(info: AdapterInfo) -> str:
-    """Markdown, or nothing where the schedule is not known."""
-    rows = []
-    for count in STEP_COUNTS:
-        if steps := plain_lora_steps(info, count):
-            sigmas = ", ".join(f"{sigma:g}" for sigma in steps.sigmas)
-            rows.append(f"| {count} | {sigmas} | {steps.timesteps or ''} | {steps.denoise:g} |")
-    return "\n".join(["| Steps | Sigmas | Timesteps | Denoise |", "| --- | --- | --- | --- |", *rows]) if rows else ""
+    sigmas = schedule.to_sigma(info.placement.call_level(levels, levels).unique_consecutive()).float()
+    return sigmas, sampling.timestep(sigmas[:-1])
 
 
 def usage_hint(info: AdapterInfo) -> str:
-    hint = "Strength 1, CFG 1, the LCM sampler, 1 to 4 steps."
-    if steps := plain_lora_steps(info, STEP_COUNTS[-1]):
-        hint += f" For {STEP_COUNTS[-1]} steps, start from pure noise and use sigmas {steps.sigmas}"
-        hint += f", which are timesteps {steps.timesteps}." if steps.timesteps else "."
-    return hint
+    """Markdown, for the exported file, the command and the card."""
+    parts = ["Use strength 1, CFG 1 and the LCM sampler."]
+    if info.for_steps:
+        parts.append(f"It was trained for {' or '.join(map(str, info.for_steps))} steps.")
+    if info.span != (1, 0):
+        parts.append(
+            "It was trained only for the noise levels from {:.2f} to {:.2f}, where 1 is pure noise.".format(*info.span)
+        )
+    if info.distilled:
+        parts.append(f"It has learnt {', '.join(dict.fromkeys(info.distilled.values()))}: do not apply that again.")
+    if info.placement == Placement():
+        return " ".join([*parts, "Leave the steps' noise levels as that sampler has them."])
+    rows = ["| Steps | Sigmas | Timesteps |", "| --- | --- | --- |"]
+    for count in info.shown_steps:
+        if (steps := plain_lora_steps(info, count)) is None:
+            return " ".join([*parts, "It needs its own noise levels, which FewStep Custom Sampler gives."])
+        sigmas, timesteps = steps
+        rows.append(f"| {count} | {', '.join(f'{sigma:.4g}' for sigma in sigmas.tolist())} | {timesteps.tolist()} |")
+    parts.append("It needs its own noise levels. Start from pure noise at the first sigma:")
+    return " ".join(parts) + "\n\n" + "\n".join(rows)
 
 
 def revealed(info: AdapterInfo) -> list[str]:
     """What anyone who has the file can read of the user's own words."""
     prompt = [f"the negative prompt {info.negative_prompt!r}"] if info.negative_prompt else []
-    return prompt + [f"the LoRA {name!r} at {strength:g}" for name, strength in info.loras.items()]
+    return prompt + [f"the LoRA {lora.name!r} at {lora.strength:g}" for lora in info.loras if lora.name]

@@ -139,8 +139,7 @@ def export_adapter(adapter: Path, style: KeyStyle, output: Path, private: bool =
         raise FewStepError(f"{output} already exists. Choose another name, or delete it first.")
     if not output.parent.is_dir():
         raise FewStepError(f"There is no folder {output.parent}. Create it, or choose another.")
-    if private:
-        info = info.model_copy(update={"negative_prompt": "", "loras": {}})
+    info = info.model_copy(update={"private": private or info.private}).as_written()
     tensors = (_kohya_keys if style == "kohya" else _diffusers_keys)(_trained_modules(adapter), info.family)
     write_adapter(output, tensors, info, {"modelspec.title": output.stem, "modelspec.usage_hint": usage_hint(info)})
     return info

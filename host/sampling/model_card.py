@@ -9,13 +9,13 @@ import yaml
 
 from ...adapter_file import AdapterInfo, read_adapter_info
 from ...errors import FewStepError
-from ...files import ADAPTER_NAME, CARD_NAME, PICTURE_NAME, replacing
 from .adapters import LOADERS
-from .any_sampler import STOCK_SAMPLERS
-from .elsewhere import revealed, settings_table
+from .elsewhere import revealed, usage_hint
+from .rules import STOCK_SAMPLERS
 
-# Text may name the user's folders or prompts, so only these keys' is shown, and files keep only their names.
-TEXT_KEYS = {"method", "model", "text_encoder", "vae", "loras", "init", "task", "optimizer", "lora_layers", "precision"}
+# Text may hold the user's folders or prompts, so only these keys' is shown.
+CHOICE_KEYS = {"method", "task", "optimizer", "lora_layers", "precision"}
+FILE_KEYS = {"model", "text_encoder", "vae", "loras", "init"}
 
 
 def _fenced(text: str, language: str = "") -> str:
@@ -40,38 +40,36 @@ def _usage(info: AdapterInfo) -> list[str]:
     loader = LOADERS[info.method][1]
     if info.method == "flow":
         return [f"Load it with {loader}, and sample as usual."]
+    steps = " or ".join(map(str, info.shown_steps))
     parts = [
         f"In ComfyUI, load it with {loader}. Sample with FewStep {info.method.title()} Sampler, or with any stock "
-        f"sampler at cfg 1, `{STOCK_SAMPLERS[info.method]}` and `simple`, in 1 to 4 steps."
+        f"sampler at cfg 1, `{STOCK_SAMPLERS[info.method]}` and `simple`, in {steps} steps."
     ]
     if info.method == "shortcut":
         return [*parts, "Guidance goes from {:g} to {:g}. It works only with the FewStep nodes.".format(*info.guidance)]
-    parts.append(
-        "Elsewhere it is a plain LoRA, once `fewstep export` has given it kohya's or diffusers' keys. Use strength 1, "
-        "CFG 1 and the LCM sampler."
-    )
-    if table := settings_table(info):
-        parts += ["Start from pure noise at the first sigma:", table]
-    return parts
+    elsewhere = "For other programs, `fewstep export` gives it kohya's or diffusers' keys."
+    if info.is_plain_lora:
+        elsewhere = f"It is a plain LoRA, which Load LoRA takes too. {elsewhere}"
+    return [*parts, f"{elsewhere} {usage_hint(info)}"]
 
 
-def write_model_card(folder: Path, settings: Mapping[str, Any]) -> Path:
-    """For a run's folder with its adapter in it. `settings` is the run's config as plain values."""
-    info = read_adapter_info(folder / ADAPTER_NAME)
+def model_card(adapter: Path, settings: Mapping[str, Any], picture: str) -> str:
+    """`settings` is the run's config as plain values, and `picture` the name of its comparison beside the card."""
+    info = read_adapter_info(adapter)
     if info is None:
-        raise FewStepError(f"{folder / ADAPTER_NAME} was not written by FewStep, so it has no settings to describe.")
+        raise FewStepError(f"{adapter} was not written by FewStep, so it has no settings to describe.")
+    text_keys = CHOICE_KEYS if info.private else CHOICE_KEYS | FILE_KEYS
     shown = {
         key: _without_folders(value)
         for key, value in settings.items()
-        if (value and key in TEXT_KEYS) or (_is_numeric(value) and value not in ((), []))
+        if (value and key in text_keys) or (_is_numeric(value) and value not in ((), []))
     }
     header = {"tags": ["lora", "comfyui", "fewstep", info.method], "pipeline_tag": "text-to-image"}
     parts = [f"---\n{yaml.safe_dump(header)}---", f"# FewStep {info.method.title()} adapter for {info.family}"]
-    if (folder / PICTURE_NAME).is_file():
-        parts.append(f"![The teacher and the student on the same noise]({PICTURE_NAME})")
+    # The picture is labelled with prompts.
+    if not info.private:
+        parts.append(f"![The teacher and the student on the same noise]({picture})")
     parts += ["## Use", *_usage(info), "## Training", _fenced(yaml.safe_dump(shown, allow_unicode=True), "yaml")]
-    if words := revealed(info):
+    if words := revealed(info.as_written()):
         parts += ["The adapter file also records:", _fenced("\n".join(words))]
-    with replacing(folder / CARD_NAME) as scratch:
-        scratch.write_text("\n\n".join(parts) + "\n", encoding="utf-8")
-    return folder / CARD_NAME
+    return "\n\n".join(parts) + "\n"

@@ -9,105 +9,61 @@ import comfy.samplers
 import comfy.utils
 import torch
 from torch import Tensor
-from tqdm import tqdm
 
 from ...errors import FewStepError
-from ...samplers.noise import ImageNoise
 from ...samplers.placement import Placement
-from ...samplers.schedule import embedded_jump, even_positions, flash_positions
-from ...samplers.updates import sample_flash
-from ..models.families import family_of
+from ...samplers.schedule import embedded_jump, flash_positions
 from ..models.model_schedule import schedule_of
-from .adapters import LOADERS, loaded_adapter, lora_files
-from .already_loaded import loaded_as_plain_lora
-from .any_sampler import OwnSampler
-from .shortcut_patch import require_trained_guidance
+from .adapters import LOADERS
+from .already_loaded import loaded_as_plain_loras
+from .passes import OwnSampler, sample_flash
+from .rules import require_trained_guidance, span_positions, watching_the_negative
+from .student import Student, loaded_adapter
 
 Latent = dict[str, Any]
 Spacing = Literal["adapter", "diffusers", "authors_sd3"]
 
 
-def _refuse_plain_lora(patcher: Any, flash_passes: bool) -> None:
-    """Stops on one of our adapters that came through Load LoRA, which drops all but its weights."""
-    if found := loaded_as_plain_lora(patcher, lora_files()):
-        path, info = found
-        is_plain = info.method == "flash" and info.placement == Placement()
-        if info.method != "flow" and not (flash_passes and is_plain):
+def _require_method(patcher: Any, method: str) -> Student | None:
+    """None for a Flash LoRA that came through Load LoRA, as other trainers' and our own plain ones may."""
+    if adapter := loaded_adapter(patcher):
+        if adapter.method != method:
+            title = adapter.method.title()
+            raise FewStepError(f"{adapter.name} is a {title} adapter. Sample it with FewStep {title} Sampler.")
+        return adapter
+    found = loaded_as_plain_loras(patcher)
+    for name, info, _ in found:
+        if not method == info.method == "flash" or not info.is_plain_lora:
             kind, loader = LOADERS[info.method]
             raise FewStepError(
-                f"{path.name} is {kind}, and Load LoRA takes only its weights. Replace that node with {loader}, "
+                f"{name} is {kind}, and Load LoRA takes only its weights. Replace that node with {loader}, "
                 f"and sample with FewStep {info.method.title()} Sampler."
             )
-
-
-def require_shortcut(patcher: Any) -> None:
-    adapter = loaded_adapter(patcher)
-    if adapter is None:
-        _refuse_plain_lora(patcher, flash_passes=False)
+    if len(found) > 1:
+        names = " and ".join(name for name, *_ in found)
+        raise FewStepError(f"This model has {names}. Few-step adapters do not stack: remove one Load LoRA node.")
+    if method == "shortcut":
         raise FewStepError("This model has no Shortcut adapter. Pass it through FewStep Shortcut Patch first.")
-    if adapter.method != "shortcut":
-        raise FewStepError(f"{adapter.name} is a Flash adapter. Sample it with FewStep Flash Sampler.")
-
-
-def require_flash(patcher: Any) -> None:
-    """An unknown LoRA passes, because other trainers' Flash adapters also load in the stock loader."""
-    family_of(patcher)
-    adapter = loaded_adapter(patcher)
-    if adapter is None and not patcher.patches:
+    if not patcher.patches:
         raise FewStepError(
             "This model has no Flash adapter. Pass it through FewStep Flash Loader first. If the adapter is merged "
             "into the checkpoint, set the loader's strength to 0."
         )
-    if adapter is None:
-        _refuse_plain_lora(patcher, flash_passes=True)
-    elif adapter.method != "flash":
-        raise FewStepError(f"{adapter.name} is a Shortcut adapter. Sample it with FewStep Shortcut Sampler.")
+    return None
 
 
-class ShortcutSampler(OwnSampler):
-    """A jump is an Euler step. The patch on the model reads its size from the sigmas, and the guidance from here."""
+class MethodSampler(OwnSampler):
+    """Checks the guider's model, which in a custom sampler may not be the one that it was planned for."""
 
-    def __init__(self, guidance: float | None) -> None:
-        super().__init__(comfy.k_diffusion.sampling.sample_euler)
-        self.guidance = guidance
-
-    def sample(self, guider: Any, *args: Any, **kwargs: Any) -> Tensor:
-        require_shortcut(guider.model_patcher)
-        return super().sample(guider, *args, **kwargs)
-
-
-def _sample_flash(
-    model: Any,
-    x: Tensor,
-    sigmas: Tensor,
-    extra_args: dict[str, Any],
-    callback: Callable[..., None] | None,
-    disable: bool,
-) -> Tensor:
-    guider = model.inner_model
-    require_flash(guider.model_patcher)
-    schedule = schedule_of(guider.inner_model.model_sampling)
-    levels = schedule.to_level(sigmas.cpu().double())
-    scales = schedule.input_scale(levels).tolist()
-    steps = iter(range(len(sigmas) - 1))
-
-    def predict(state: Tensor, _level: Tensor, _next_level: Tensor) -> Tensor:
-        step = next(steps)
-        state = state * scales[step]
-        data = model(state, sigmas[step].expand(len(state)), **extra_args)
-        if callback:
-            callback({"x": state, "i": step, "denoised": data})
-        bar.update()
-        return data
-
-    with tqdm(total=len(sigmas) - 1, disable=disable) as bar:
-        fresh_noise = ImageNoise(model.noise, extra_args.get("seed") or 0)
-        return sample_flash(predict, x / scales[0], levels, fresh_noise) * scales[-1]
+    def sample(self, guider: Any, sigmas: Tensor, extra_args: dict[str, Any], callback: Any, *rest: Any) -> Tensor:
+        if not _require_method(guider.model_patcher, "flash" if self.sampler_function is sample_flash else "shortcut"):
+            callback = watching_the_negative(extra_args["model_options"], callback)
+        return super().sample(guider, sigmas, extra_args, callback, *rest)
 
 
 def _sigmas(patcher: Any, positions: Tensor) -> Tensor:
     schedule = schedule_of(patcher.get_model_object("model_sampling"))
-    return schedule.to_sigma(schedule.level(positions)).float() if positions[0] > 0 else torch.empty(0)
+    return schedule.to_sigma(schedule.level(positions)).float() if positions[0] > positions[-1] else torch.empty(0)
 
 
 def takes_jumps(patcher: Any, sigmas: Tensor) -> bool:
@@ -117,27 +73,35 @@ def takes_jumps(patcher: Any, sigmas: Tensor) -> bool:
     return bool(embedded_jump(schedule, levels[:-1], levels[1:]).any())
 
 
-def plan_euler(patcher: Any, steps: int) -> tuple[Any, Tensor]:
-    return comfy.samplers.sampler_object("euler"), _sigmas(patcher, even_positions(steps))
+def _trained_steps(
+    patcher: Any, adapter: Student | None, steps: int, denoise: float
+) -> tuple[Tensor, dict[float, float]]:
+    """The sigmas, within the adapter's span, and for each the one that an even scheduler has in its place."""
+    schedule = schedule_of(patcher.get_model_object("model_sampling"))
+    high, low = span_positions(adapter.info if adapter else None, schedule)
+    start = max(low, min(high, denoise))
+    trained, even = (
+        _sigmas(patcher, low + placement.positions(steps, start - low))
+        for placement in (adapter.placement if adapter else Placement(), Placement())
+    )
+    return trained, dict(zip(trained.tolist(), even.tolist(), strict=True))
 
 
 def plan_shortcut(patcher: Any, steps: int, denoise: float = 1.0, guidance: float | None = None) -> tuple[Any, Tensor]:
-    require_shortcut(patcher)
-    adapter = loaded_adapter(patcher)
-    assert adapter is not None
-    if guidance is not None and adapter.info:
+    """A jump is an Euler step. The student reads its size from the sigmas, and the guidance from the sampler."""
+    adapter = _require_method(patcher, "shortcut")
+    if guidance is not None and adapter and adapter.info:
         require_trained_guidance(adapter.info, guidance)
-    return ShortcutSampler(guidance), _sigmas(patcher, adapter.placement.positions(steps, denoise))
+    sigmas, stock = _trained_steps(patcher, adapter, steps, denoise)
+    return MethodSampler(comfy.k_diffusion.sampling.sample_euler, stock, guidance), sigmas
 
 
 def plan_flash(patcher: Any, steps: int, denoise: float = 1.0, spacing: Spacing = "adapter") -> tuple[Any, Tensor]:
-    require_flash(patcher)
-    adapter = loaded_adapter(patcher)
-    if spacing == "adapter":
-        positions = (adapter.placement if adapter else Placement()).positions(steps, denoise)
-    else:
-        positions = flash_positions(schedule_of(patcher.get_model_object("model_sampling")), spacing, steps, denoise)
-    return OwnSampler(_sample_flash), _sigmas(patcher, positions)
+    sigmas, stock = _trained_steps(patcher, _require_method(patcher, "flash"), steps, denoise)
+    if spacing != "adapter":
+        schedule = schedule_of(patcher.get_model_object("model_sampling"))
+        sigmas, stock = _sigmas(patcher, flash_positions(schedule, spacing, steps, denoise)), {}
+    return MethodSampler(sample_flash, stock), sigmas
 
 
 def plan_for_adapter(
@@ -175,7 +139,7 @@ def run_sampler(
     ratios = {key: value for key, value in latent.items() if key.startswith("downscale_ratio_")}
     samples = comfy.sample.fix_empty_latent_channels(patcher, latent["samples"], **ratios)
     channels = patcher.get_model_object("latent_format").latent_channels
-    if samples.shape[1] != channels:
+    if not samples.is_nested and samples.shape[1] != channels:
         raise FewStepError(
             f"The latent has {samples.shape[1]} channels, not {channels}. Encode it with this model's VAE."
         )

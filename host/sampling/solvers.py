@@ -1,19 +1,39 @@
-"""ComfyUI's own samplers as rivals: the untrained ones worth trying, and those that other accelerators ask for."""
+"""ComfyUI's own samplers as rivals: the plain ones worth trying, and those that other accelerators ask for."""
 
 import copy
 import re
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import comfy.model_sampling
 import comfy.samplers
-from torch import Tensor
+import torch
 
+from ..models.example import Example
 from ..models.model_schedule import schedule_of
 
 # Each makes one guided call a step, and adds no noise.
 SAMPLERS = ("euler", "ipndm", "dpmpp_2m", "uni_pc")
 # An epsilon model's first steps from its own top sigma decide almost nothing, so a short solver does better from here.
 FIRST_SIGMA = 8.0
+FINE_STEPS = 1000
+
+
+def _sampling(example: Example) -> Any:
+    return example.guider.model_patcher.get_model_object("model_sampling")
+
+
+def denoise_of(example: Example) -> float:
+    """The position at which it starts. From an empty latent that is the top, wherever its scheduler begins."""
+    schedule = schedule_of(_sampling(example))
+    if not (example.latent.unbind()[0] if example.latent.is_nested else example.latent).any():
+        return 1.0
+    return min(1.0, round(float(schedule.position(schedule.to_level(example.sigmas[0].cpu()))), 3))
+
+
+def is_whole(example: Example) -> bool:
+    """Whether it goes from pure noise to the finished picture."""
+    return denoise_of(example) == 1 and bool(example.sigmas[-1] == 0)
 
 
 class Solver(NamedTuple):
@@ -24,32 +44,44 @@ class Solver(NamedTuple):
     def __str__(self) -> str:
         return f"{self.sampler}, {self.scheduler}" + (f" from sigma {self.first_sigma:g}" if self.first_sigma else "")
 
-    def plan(self, patcher: Any, steps: int) -> tuple[Any, tuple[Any, Tensor]]:
-        """The model to sample, with the sampler and sigmas that KSampler would use."""
+    def applied(self, example: Example, steps: int) -> Example:
+        """With the sampler and sigmas that KSampler would use, over the example's own part of the schedule."""
+        patcher = example.guider.model_patcher
         if self.first_sigma:
             # With the schedule itself cut, sampling starts from noise of unit variance, as it does at the true top.
-            patcher, sampling = patcher.clone(), copy.deepcopy(patcher.get_model_object("model_sampling"))
+            patcher, sampling = patcher.clone(), copy.deepcopy(_sampling(example))
             sampling.set_sigmas(sampling.sigmas[sampling.sigmas <= self.first_sigma])
             patcher.add_object_patch("model_sampling", sampling)
-        sigmas = comfy.samplers.KSampler(patcher, steps, "cpu", self.sampler, self.scheduler).sigmas
-        return patcher, (comfy.samplers.sampler_object(self.sampler), sigmas)
+        if is_whole(example):
+            sigmas = comfy.samplers.KSampler(patcher, steps, "cpu", self.sampler, self.scheduler).sigmas
+        else:
+            fine = comfy.samplers.calculate_sigmas(_sampling(example), self.scheduler, FINE_STEPS)
+            start, end = example.sigmas[:1].cpu(), example.sigmas[-1:].cpu()
+            fine = torch.cat([start, fine[(fine < start) & (fine > end)], end])
+            sigmas = fine[torch.linspace(0, len(fine) - 1, steps + 1).round().long()]
+        return replace(example.on(patcher), sampler=comfy.samplers.sampler_object(self.sampler), sigmas=sigmas)
 
 
-# By a word in the LoRA's name. Any other is sampled as Flash, which is how LCM and DMD2 are.
+EULER = Solver("euler", "simple")
+# By a word in the LoRA's name. LCM, DMD2, Flash and any other get `lcm`.
 OWN_SOLVERS = {
     "lightning|lightx2v|turbo|pcm": Solver("euler", "sgm_uniform"),
     "hyper|tcd": Solver("ddim", "sgm_uniform"),
+    "": Solver("lcm", "sgm_uniform"),
 }
 
 
-def own_solver(name: str) -> Solver | None:
+def own_solver(name: str) -> Solver:
     """What another trainer's accelerator LoRA is meant to be sampled with."""
-    return next((solver for words, solver in OWN_SOLVERS.items() if re.search(words, name, re.IGNORECASE)), None)
+    return next(solver for words, solver in OWN_SOLVERS.items() if re.search(words, name, re.IGNORECASE))
 
 
-def untrained_solvers(patcher: Any) -> list[Solver]:
-    sampling = patcher.get_model_object("model_sampling")
+def plain_solvers(example: Example, steps: int) -> list[Solver]:
+    sampling = _sampling(example)
+    # In one step they are all Euler, and uni_pc is made to end at the picture.
+    samplers = SAMPLERS[:1] if steps == 1 else SAMPLERS if example.sigmas[-1] == 0 else SAMPLERS[:-1]
     if schedule_of(sampling).is_flow:
-        return [Solver(sampler, "simple") for sampler in SAMPLERS]
-    starts = [None, FIRST_SIGMA] if isinstance(sampling, comfy.model_sampling.ModelSamplingDiscrete) else [None]
-    return [Solver(sampler, "sgm_uniform", start) for start in starts for sampler in SAMPLERS]
+        return [Solver(sampler, "simple") for sampler in samplers]
+    can_cut = isinstance(sampling, comfy.model_sampling.ModelSamplingDiscrete) and is_whole(example)
+    starts = [None, FIRST_SIGMA] if can_cut else [None]
+    return [Solver(sampler, "sgm_uniform", start) for start in starts for sampler in samplers]

@@ -1,11 +1,22 @@
 """Compares a model with what an adapter records of its teacher: the prediction type and the LoRAs."""
 
-import math
+import re
+from collections import defaultdict
+from collections.abc import Mapping
+from pathlib import Path, PureWindowsPath
 from typing import Any
 
-from ...adapter_file import AdapterInfo
+import folder_paths
+from torch import Tensor
+
+from ...adapter_file import AdapterInfo, TeacherLora, digest
 from ...errors import FewStepError
+from ...files import read_tensors, tensor_names
 from ..models.model_schedule import prediction_type
+
+TRAINED_MATRIX = re.compile(r"lora[._](up|B)|lokr_w2|hada_w1_a")
+TEXT_ENCODER_KEY = re.compile(r"^(lora_te|text_encoder|te\d?\.)")
+DIGESTED_VALUES = 32
 
 
 def prediction_of(patcher: Any) -> str:
@@ -20,14 +31,64 @@ def require_same_prediction(patcher: Any, name: str, trained: str | None) -> Non
         )
 
 
+def _weights_digest(weight: Tensor) -> str:
+    return digest(repr(weight.flatten()[:DIGESTED_VALUES].half().tolist()))
+
+
+def file_digest(path: Path) -> str | None:
+    """Of one of a LoRA's trained matrices for the diffusion model, if it has any."""
+    if path.suffix.lower() not in (".safetensors", ".sft"):
+        return None
+    keys = [key for key in tensor_names(path) if TRAINED_MATRIX.search(key) and not TEXT_ENCODER_KEY.search(key)]
+    matrices = (read_tensors(path, [key])[key] for key in keys[len(keys) // 2 :])
+    return next((_weights_digest(each) for each in matrices if each.flatten()[:DIGESTED_VALUES].any()), None)
+
+
+def patched_digests(patcher: Any) -> dict[str | None, list[float]]:
+    """The strengths at which each matrix is among the model's patches, which keep their tensors but no name."""
+    found: dict[str | None, list[float]] = defaultdict(list)
+    for strength, patch, *_ in (patch for patches in patcher.patches.values() for patch in patches):
+        for weight in getattr(patch, "weights", ()) if strength else ():
+            if isinstance(weight, Tensor) and weight.ndim > 1:
+                found[_weights_digest(weight)].append(round(strength, 2))
+    return dict(found)
+
+
+def name_digest(name: str) -> str:
+    return digest(PureWindowsPath(name).name)
+
+
+def _local(wanted: str) -> tuple[str | None, str | None]:
+    """The name and the weights' digest of the file in models/loras whose name has this digest."""
+    for name in folder_paths.get_filename_list("loras"):
+        if name_digest(name) == wanted and (path := folder_paths.get_full_path("loras", name)):
+            return name, file_digest(Path(path))
+    return None, None
+
+
+def describe_loras(strengths: Mapping[str, float]) -> tuple[TeacherLora, ...]:
+    """For the teacher's LoRAs, by their names in models/loras."""
+    return tuple(
+        TeacherLora(
+            strength=strength,
+            name=PureWindowsPath(name).name,
+            name_digest=name_digest(name),
+            weights_digest=_local(name_digest(name))[1],
+        )
+        for name, strength in strengths.items()
+    )
+
+
 def missing_loras(patcher: Any, info: AdapterInfo) -> str | None:
-    """A note, since a LoRA may be merged into the checkpoint or come later. Patches keep a strength but no name."""
-    strengths = {patch[0] for patches in patcher.patches.values() for patch in patches}
-    missing = [
-        f"{name} at {strength:g}"
-        for name, strength in info.loras.items()
-        if strength and not any(math.isclose(strength, found, abs_tol=0.005) for found in strengths)
-    ]
+    """A note, since a LoRA may be merged into the checkpoint or come later."""
+    present, missing = patched_digests(patcher) if info.loras else {}, []
+    for lora in info.loras:
+        name, local_digest = _local(lora.name_digest)
+        wanted = lora.weights_digest or local_digest
+        # Without a digest only the strength can be compared.
+        strengths = present.get(wanted, []) if wanted else [each for listed in present.values() for each in listed]
+        if lora.strength and round(lora.strength, 2) not in (*strengths, round(sum(strengths), 2)):
+            missing.append(f"{name or lora.name or 'a LoRA that is not in models/loras'} at {lora.strength:g}")
     if not missing:
         return None
     return f"Trained with {', '.join(missing)}, which the model here lacks. Add Load LoRA before this node."

@@ -1,30 +1,49 @@
 """What a default run on each full-size model costs on each size of card, counted on the meta device."""
 
 import gc
+import json
 import math
 import tempfile
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import closing
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from itertools import chain, groupby
-from operator import attrgetter
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
+from unittest.mock import Mock, patch
 
+import comfy.model_management
 import torch
-from fewstep.host.training.assembly import Training
-from fewstep.host.training.fitting import Fit, choose
-from fewstep.host.training.rehearsal import Rehearsal
-from fewstep.training.teacher import RolloutSettings
+from accelerate import Accelerator
+from fewstep.host.models import full_size, storage
+from fewstep.host.models.full_size import SDXL, Shape
+from fewstep.host.network.survey import Survey
+from fewstep.run import opening
+from fewstep.run.fitting import Fit, choose
+from fewstep.run.rehearsal import Rehearsal
+from fewstep.training.config_file import build_config
+from fewstep.training.contract import Passes
+from fewstep.training.objectives import heaviest_objective
+from fewstep.training.optimizers import Muon
+from fewstep.training.settings import PHASES
+from fewstep.training.teacher import guided_velocity
 from torch import nn
 
 from .common import Options, table
 from .counter import CARD, Count, Counter
-from .full_size import MODELS, RandomFiles
 from .meta_card import meta_card
-from .update_parts import GIB, ITEM, Parts, student_pass, teacher_step, training_on
 
-LAUNCH_SECONDS = 12e-6
+GIB, LAUNCH_SECONDS = 2**30, 12e-6
+SD15 = {key: value for key, value in SDXL.items() if key != "num_classes"} | {
+    "channel_mult": [1, 2, 4, 4], "num_res_blocks": [2] * 4, "transformer_depth": [1] * 6 + [0] * 2,
+    "transformer_depth_output": [1] * 9 + [0] * 3, "transformer_depth_middle": 1,
+}  # fmt: skip
+MORE_MODELS = {
+    "sd15": Shape("SD15", SD15, (77, 768), 768, 0.86e9, 7, 512),
+    "qwen": Shape("QwenImage", {"num_layers": 60}, (64, 3584), 1, 20.4e9, 4),
+}
+EMBEDDERS = {"flux": "time_in", "qwen": "time_text_embed"}
+NAMES = {"sd15": "SD1.5", "sdxl": "SDXL", "flux": "Flux", "qwen": "Qwen-Image"}
 
 
 class Card(NamedTuple):
@@ -36,10 +55,10 @@ class Card(NamedTuple):
     traffic: float
     fetched: float
 
-    def seconds(self, total: Callable[[str], float]) -> float:
+    def seconds(self, count: Count) -> float:
         """Python, the kernels and the transfers run side by side, so the slowest decides."""
-        kernels = total("flops") / self.flops + total("traffic") / self.traffic
-        return max(kernels, total("launches") * LAUNCH_SECONDS, total("fetched") / self.fetched)
+        kernels = count.flops / self.flops + count.traffic / self.traffic
+        return max(kernels, count.launches * LAUNCH_SECONDS, count.fetched / self.fetched)
 
 
 # From large to small, since what does not fit one card is not tried again on the next.
@@ -49,15 +68,29 @@ CARDS = (
     Card("RTX 4070", 12, flops=50e12, traffic=0.43e12, fetched=25e9),
     Card("RTX 4060", 8, flops=25e12, traffic=0.23e12, fetched=13e9),
 )
-# Each model's card, the peak to stay under in GiB, and the peak of version 0.1.
-PEAK_TARGETS = {"SDXL": (8, 6.5, "8.6 GiB"), "Flux": (12, 10, "17.8 GiB"), "Qwen-Image": (24, 20, "did not fit")}
+
+
+def _times(count: Count, factor: float) -> Count:
+    return Count(**{name: round(value * factor) for name, value in vars(count).items()})
+
+
+class Parts(NamedTuple):
+    """Each for all the images of one update."""
+
+    teacher_step: Count
+    rollouts: Count
+    passes: Count
+    optimiser: Count
+
+    def seconds(self, card: Card) -> float:
+        return sum(map(card.seconds, (self.rollouts, self.passes, self.optimiser)))
 
 
 class CountedRehearsal(Rehearsal):
     """The trainer's own, with the counter in place of the allocator's statistics and the clock."""
 
-    def __init__(self, training: Training, counter: Counter) -> None:
-        super().__init__(training, ITEM)
+    def __init__(self, run: opening.Run, counter: Counter) -> None:
+        super().__init__(run, 1)
         self.counter = counter
         self._counts: dict[tuple[Fit, str], Count] = {}
 
@@ -67,13 +100,13 @@ class CountedRehearsal(Rehearsal):
         return count
 
     def _apply(self, fit: Fit) -> None:
-        net = self.training.net
+        net = self.run.net
         if fit.offload != net.offload:
             # The trainer takes a meta weight for one that cannot move, so they all start from system memory again.
             for layer, name in chain.from_iterable(net.offloader.slots.values()):
                 setattr(layer, name, nn.Parameter(getattr(layer, name).cpu(), requires_grad=False))
         gc.collect()
-        self.training.pace.apply(fit)
+        self.run.pace.apply(fit)
 
     def _peak(self, fit: Fit, work: Callable[[Fit], None]) -> float:
         try:
@@ -87,75 +120,87 @@ class CountedRehearsal(Rehearsal):
         """Puts the trainer's choice into force, and returns its peak."""
 
         def clock(fit: Fit) -> float:
-            return card.seconds(partial(getattr, self._counts[fit, "update"])) / fit.images
+            return card.seconds(self._counts[fit, "update"]) / fit.images
 
-        pace, self.counter.capacity = self.training.pace, card.gigabytes * GIB
-        fit = choose(card.gigabytes * GIB, self.peak_bytes, pace.limits, self.training.net.block_bytes, clock=clock)
+        pace, self.counter.capacity = self.run.pace, card.gigabytes * GIB
+        fit = choose(card.gigabytes * GIB, self.peak_bytes, pace.limits, self.run.net.block_bytes, clock=clock)
         peak, self.counter.capacity = self.peak_bytes(fit), math.inf
         self._apply(fit)
         return peak if peak <= card.gigabytes * GIB else math.inf
 
+    def parts(self) -> Parts:
+        """At the settings that are in force."""
+        run, fit, images = self.run, self.run.pace.fit, self.config.images_per_update
+        settings: Any = self.config.objective
+        kinds = {settings.work_in(phase) for phase in range(PHASES)}
+        assert len(kinds) == 1 and not any(settings.dmd), "One pass stands for all only where all are alike."
+        batch = run.collate([self.item] * fit.images)
+        objective = heaviest_objective(run.split_net, settings, 0, batch, self.config.guidance)
+        objective.backward(0, 0.0, Passes(fit.images))  # Makes the rollout, which the next finds in the pool.
+        one_pass = self.count(lambda: objective.backward(0, 0.0, Passes(fit.images)))
+        ones, rows = torch.ones(fit.teacher_images), run.collate([self.item] * fit.teacher_images).conditions
+        x = torch.zeros(len(rows), *batch.shape[1:], device=CARD)
+        step = _times(
+            self.count(lambda: guided_velocity(run.split_net, x, ones / 2, rows, ones * run.plan.usual_guidance)),
+            images / fit.teacher_images,
+        )
+        # AdamW has only a few biases here, and its fused kernel refuses the meta device.
+        muons = [optimizer for optimizer in run.trainer.optimizers.values() if isinstance(optimizer, Muon)]
+        optimiser = self.count(lambda: [muon.step() for muon in muons])
+        for muon in muons:
+            muon.state.clear()
+        rollouts = _times(step, settings.teacher_steps / settings.rollout_reuse)
+        return Parts(step, rollouts, _times(one_pass, images / fit.images), optimiser)
 
-def _hours(training: Training, parts: Parts[Count], card: Card) -> float:
-    def total(name: str) -> float:
-        return parts.per_update(training, attrgetter(name), grows_with_batch=name in ("flops", "traffic"))
 
-    return card.seconds(total) * training.plan.config.steps / 3600
+@contextmanager
+def counted_run(name: str, **settings: Any) -> Iterator[CountedRehearsal]:
+    """The weights are never written, so they take no system memory."""
+    free, survey = comfy.model_management.get_free_memory, Survey.of
+    with ExitStack() as stack:
+        scratch = stack.enter_context(tempfile.TemporaryDirectory())
+        stack.enter_context(patch.dict(full_size.MODELS, MORE_MODELS))
+        for owner, key, value in (
+            (full_size, "randomise", lambda _: None),
+            (opening, "adapter_info", Mock()),  # It would take a fingerprint of raw memory.
+            (opening, "fit_to_card", Mock()),
+            (Accelerator, "device", CARD),
+            # It is found by comparing values, and the meta device has none.
+            (Survey, "of", lambda network, forward, _: survey(network, forward, EMBEDDERS.get(name, "time_embed"))),
+            (comfy.model_management, "get_free_memory", lambda _=None, **more: free(torch.device("cpu"), **more)),
+        ):
+            stack.enter_context(patch.object(owner, key, value))
+        (graph := Path(scratch, "graph.json")).write_text(json.dumps(full_size.full_size_graph(name)))
+        values = {"method": "shortcut", "workflow": str(graph), "output": scratch, "precision": "bf16"}
+        config, counter = build_config(values | {"check_teacher": False} | settings), stack.enter_context(meta_card())
+        yield CountedRehearsal(stack.enter_context(opening.open_run(config, is_trial=True)), counter)
 
 
-def _kernel_rows(rehearsal: CountedRehearsal, parts: Parts[Count]) -> Iterator[list[str]]:
-    training, fit, settings = rehearsal.training, rehearsal.training.pace.fit, rehearsal.config.objective
-    assert isinstance(settings, RolloutSettings)
-    plain = rehearsal.count(partial(student_pass(training), "perceptual", "dmd"))
-    bare = rehearsal.count(teacher_step(training, fit.images, is_guided=False))
-    rollouts = parts.teacher_step.launches * settings.teacher_steps / settings.rollout_reuse
-    for label, before, launches in (
-        ("a plain student pass", 26_000, plain.launches / fit.images),
-        ("with every default loss", 61_000, parts.pass_with_dmd.launches / fit.images),
-        ("its share of rollouts", 8_700, rollouts / fit.teacher_images),
-    ):
-        yield [f"Launches per SDXL image on 80 GB: {label}", f"{before:,}", f"{before // 4:,}", f"{launches:,.0f}"]
-    label = "SDXL's FLOPs over a bare forward pass on 80 GB"
-    yield [f"{label}: a plain student pass", "3.3", "2.4", f"{plain.flops / bare.flops:.2f}"]
-    yield [f"{label}: with the perceptual loss", "", "", f"{parts.pass_without_dmd.flops / bare.flops:.2f}"]
+def _rows(name: str, cards: tuple[Card, ...]) -> Iterator[list[str]]:
+    parameters = (full_size.MODELS | MORE_MODELS)[name].parameters
 
+    def stored_in_fp8(card: Card) -> bool:
+        is_large = parameters >= storage.LEAST_PARAMETERS_FOR_FP8
+        return is_large and 2 * parameters > storage.SHARE_FOR_WEIGHTS * card.gigabytes * GIB
 
-def _count_model(name: str, fp8: bool, cards: Iterable[Card], targets: list[list[str]], runs: list[list[str]]) -> None:
-    with tempfile.TemporaryDirectory() as scratch, meta_card() as counter:
-        files = RandomFiles(name, has_values=False)
-        training = training_on(CARD, files, Path(scratch), precision="bf16", fp8_base=fp8, compile=False)
-        with closing(training.dataset):
-            rehearsal, known = CountedRehearsal(training, counter), {}
-            for card in cards:
-                peak, fit = rehearsal.fit_to(card), training.pace.fit
-                if fit not in known:
-                    known[fit] = Parts.of(training, rehearsal.count)
-                parts = known[fit]
-                shown = f"{peak / GIB:.1f} GiB" if math.isfinite(peak) else "does not fit"
-                hours = f"{_hours(training, parts, card):.1f}" if math.isfinite(peak) else ""
-                runs.append([name, f"{card.gigabytes} GB, {card.name}", "fp8, " * fp8 + str(fit), shown, hours])
-                print(*runs[-1], sep=" | ", flush=True)
-                gigabytes, target, before = PEAK_TARGETS.get(name, (0, 0, ""))
-                if card.gigabytes == gigabytes:
-                    targets.append([f"{name}'s peak for a card of {gigabytes} GB", before, f"{target} GiB", shown])
-                if (name, card.gigabytes) == ("SDXL", 80):
-                    targets += _kernel_rows(rehearsal, parts)
+    for fp8, alike in groupby(cards, stored_in_fp8):
+        with counted_run(name, fp8_base=fp8) as rehearsal:
+            for card in alike:
+                peak = rehearsal.fit_to(card)
+                row = [NAMES[name], f"{card.gigabytes} GB, {card.name}", "fp8, " * fp8 + str(rehearsal.run.pace.fit)]
+                if math.isfinite(peak):
+                    seconds = rehearsal.parts().seconds(card)
+                    row += [f"{peak / GIB:.1f} GiB", f"{seconds:.1f}", f"{seconds * rehearsal.config.steps / 3600:.2f}"]
+                else:
+                    row += ["does not fit", "", ""]
+                print(*row, sep=" | ", flush=True)
+                yield row
 
 
 def counts(options: Options) -> str:
-    targets: list[list[str]] = []
-    runs: list[list[str]] = []
-    for name in ["SDXL"] if options.quick else MODELS:
-        cards = {card: MODELS[name].stored_in_fp8(card.gigabytes * GIB) for card in CARDS[-1 if options.quick else 0 :]}
-        for fp8, alike in groupby(cards, cards.__getitem__):
-            _count_model(name, fp8, alike, targets, runs)
-    peaks_first = sorted(targets, key=lambda row: "peak" not in row[0])
-    return "\n\n".join(
-        [
-            table(["At the defaults", "Version 0.1, counted", "Target", "Now, counted"], peaks_first),
-            table(["Model", "Card", "The trainer's choice", "Peak, counted", "Hours, from counts"], runs),
-        ]
-    )
+    names, cards = (["sdxl"], CARDS[-1:]) if options.quick else (list(NAMES), CARDS)
+    header = ["Model", "Card", "The trainer's choice", "Peak, counted", "Seconds an update, counted", "Hours, counted"]
+    return table(header, [row for name in names for row in _rows(name, cards)])
 
 
 SECTIONS = {"counts": counts}

@@ -3,8 +3,6 @@
 import ctypes
 import io
 import platform
-import subprocess
-import sys
 import tarfile
 import tempfile
 import time
@@ -14,29 +12,21 @@ from pathlib import Path
 from statistics import median
 from typing import Any
 
-import folder_paths
 import latent_preview
-import psutil
 import torch
 from fewstep.host.models import demo
 from fewstep.host.sampling.adapters import apply_adapter
 from fewstep.host.sampling.samplers import plan_for_adapter, run_sampler
-from pack import ROOT
 from PIL import Image
 
 import nodes as stock
 
 from .common import Options, table
+from .memory import trainer_memory
 
 STEPS = 4
 SLOWEST_RATIO = 1.03
 SAMPLING_HEADER = (f"At {STEPS} steps", "Seconds", "KSampler's", "Ours ÷ KSampler", f"Within {SLOWEST_RATIO}")
-
-
-def wall_clock() -> float:
-    """Once the card has done all that it was given."""
-    torch.cuda.synchronize()
-    return time.perf_counter()
 
 
 @torch.inference_mode()
@@ -82,6 +72,11 @@ def sampling(options: Options) -> str:
         student = apply_adapter(base, demo.FOLDER / f"demo_{method}.safetensors", 1.0, method)
         times = against_ksampler(base, student, positive, latent, rounds, time.process_time)
         rows.append([f"Demo, 32 images, {method}", *times])
+    base = demo.load_demo(dtype=torch.float8_e4m3fn)
+    for label, always_merge in (("`always_merge`", True), ("kept apart", False)):
+        student = apply_adapter(base, demo.FOLDER / "demo_flash.safetensors", 1.0, "flash", always_merge=always_merge)
+        times = against_ksampler(base, student, positive, latent, rounds, time.process_time)
+        rows.append([f"Flash on fp8, {label}", *times])
     return table(SAMPLING_HEADER, rows)
 
 
@@ -101,27 +96,10 @@ def data(options: Options) -> str:
     rows = []
     for count in (10_000,) if options.quick else (10_000, 100_000):
         with tempfile.TemporaryDirectory() as folder:
-            shards, config = Path(folder, "shards"), Path(folder, "run.yaml")
-            shards.mkdir()
+            (shards := Path(folder, "shards")).mkdir()
             _write_shards(shards, count)
-            config.write_text("{method: flow, model: demo, steps: 5, report_samples: 0, device: cpu}")
-            comfyui = Path(folder_paths.__file__).parent
-            command = [
-                ROOT / "train.py",
-                config,
-                "--comfyui",
-                comfyui,
-                "--data",
-                shards,
-                "--output",
-                Path(folder, "run"),
-            ]
-            process, peak = psutil.Popen([sys.executable, *map(str, command)], stderr=subprocess.DEVNULL), 0
-            while process.poll() is None:
-                peak = max(peak, process.memory_info().rss)
-                time.sleep(0.05)
-            if process.returncode:
-                raise RuntimeError(f"The trainer failed on {count} items.")
+            settings = {"method": "flow", "model": "demo", "steps": 5, "report_samples": 0, "data": str(shards)}
+            peak, _ = max(trainer_memory(Path(folder), settings))
             rows.append([f"{count:,}", f"{peak / 1e6:.0f}"])
     return table(["Items", "Peak memory of the trainer, MB"], rows)
 

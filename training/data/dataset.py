@@ -8,8 +8,6 @@ import sqlite3
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from functools import partial
-from itertools import chain
 from pathlib import Path
 from statistics import median_low
 from typing import NamedTuple, Protocol
@@ -20,6 +18,7 @@ from torch import Tensor
 from tqdm import tqdm
 
 from ...errors import FewStepError
+from ...progress import Bar
 from ..config import Config
 from .cache import Cache
 from .images import TASK_COMPANIONS, TASKS_THAT_NEED_FILES, open_picture, task_pictures
@@ -36,9 +35,8 @@ CREATE TABLE wanted (key PRIMARY KEY, label, item);
 """
 # Samples are ordered by content, so names, folders and file formats make no difference to a run.
 ORDER = "CREATE TABLE samples AS SELECT * FROM found ORDER BY width, height, content, caption; DROP TABLE found"
-NEGATIVE = 0
-"""Stands for the negative prompt among the items, which are numbered from 1."""
-ENTRIES_MEASURED = 8
+KINDS = ("prompts", "images")
+ENTRIES_MEASURED = 12
 
 
 class Encoder(Protocol):
@@ -46,13 +44,11 @@ class Encoder(Protocol):
     def version(self) -> str:
         """Changes whenever the same input would encode differently."""
 
-    def check_text(self, caption: str) -> None: ...
+    def encode_example(self, caption: str, size: Size, pictures: Tensors) -> Tensors:
+        """What the teacher's sampler gets for an item."""
 
-    def encode_text(self, caption: str) -> Tensors: ...
-
-    def encode_pictures(self, pictures: Tensors) -> Tensors: ...
-
-    def encode_edit(self, pictures: Tensors, instruction: str) -> Tensors: ...
+    def encode_image(self, image: Tensor) -> Tensors:
+        """A real picture's latent."""
 
 
 class Cost(NamedTuple):
@@ -61,7 +57,7 @@ class Cost(NamedTuple):
 
 
 class Missing(NamedTuple):
-    """The captions or the images that the cache lacks: an item for each, and what encodes it and returns its bytes."""
+    """The examples or the images that the cache lacks: an item for each, and what encodes it and returns its bytes."""
 
     label: str
     items: list[int]
@@ -94,8 +90,14 @@ def _amount(count: int) -> str:
 class Dataset:
     """With `sizes`, each prompt is an item at every size, and each image takes the size nearest in shape."""
 
-    def __init__(self, config: Config, cache: Path, encoder_version: str, sizes: Iterable[Size] = ()) -> None:
-        self.config, self.encoder_version, self.sizes = config, encoder_version, sorted(set(sizes))
+    def __init__(self, config: Config, cache: Path, encoder: Encoder, has_own_picture: bool = False) -> None:
+        """With `has_own_picture`, the teacher's graph has a picture and a prompt for an item that lacks either."""
+        self.config, self.encoder, self.version = config, encoder, encoder.version
+        self.sizes, self.has_own_picture = sorted(set(config.sizes)), has_own_picture
+        settings = config.flat()
+        is_real = config.method == "flow" or settings.get("targets") == "paper" or any(settings.get("adversarial", ()))
+        self.learns_images = is_real and config.task != "edit"
+        self.reads_pictures = self.learns_images or config.task != "text"
         self.findings = Findings()
         self.cache = Cache(cache)
         self.db = self.cache.db
@@ -114,12 +116,12 @@ class Dataset:
         config, data = self.config, Path(self.config.data).expanduser()
         scanner, needs_text = Scanner(self.findings, confine_to, config.folder), config.task != "upscale"
         samples = scanner.scan_for_text(data) if needs_text else scanner.scan(data)
-        self._check(samples, str(data), needs_text, quiet)
+        self._check(samples, str(data), needs_text and not self.has_own_picture, quiet)
 
     def _check(self, samples: Iterable[Sample], data: str, needs_text: bool, quiet: bool) -> None:
         config = self.config
         with self._keeping_work():
-            for sample in tqdm(samples, "Checking data", unit=" items", disable=quiet):
+            for sample in Bar(samples, "Checking data", unit=" items", disable=quiet):
                 self._add(sample)
         self._samples.executescript(ORDER)
         self.findings.stop_on_problems()
@@ -131,12 +133,13 @@ class Dataset:
             )
         if self._one("SELECT count(DISTINCT content = '') FROM samples") > 1:
             raise FewStepError(f"data: {data} holds both images and a table of prompts. Name one of them as data.")
-        if not self.has_images and config.task == "edit":
+        if not (self.has_images or self.has_own_picture) and config.task == "edit":
             raise FewStepError(
                 "data: task edit needs a folder of pictures to edit, each with its instruction in a .txt file of the "
                 "same name. To train this model on prompts alone, set task: text."
             )
-        if not self.has_images and (config.method == "flow" or config.from_scratch or config.task != "text"):
+        lacks_picture = config.task != "text" and not self.has_own_picture
+        if not self.has_images and (config.method == "flow" or config.from_scratch or lacks_picture):
             raise FewStepError(
                 "data: method flow, from_scratch and every task but text need images, not prompts alone. "
                 "Name a folder of images, each with its caption in a .txt file of the same name."
@@ -170,14 +173,19 @@ class Dataset:
         query = "SELECT width, height, min(rowid), max(rowid) FROM samples GROUP BY 1, 2 ORDER BY 1, 2"
         return {(width, height): range(first, last + 1) for width, height, first, last in self._samples.execute(query)}
 
-    def captions(self) -> Iterator[str]:
-        yield self.config.negative_prompt
-        yield from (caption for (caption,) in self._samples.execute("SELECT DISTINCT caption FROM samples"))
+    def hold_out(self, other: "Dataset") -> None:
+        """Leaves out the items that share a caption with `other`, unless none would be left."""
+        held = list(other._samples.execute("SELECT DISTINCT caption FROM samples"))
+        self._samples.execute("CREATE TABLE held (caption PRIMARY KEY)")
+        self._samples.executemany("INSERT INTO held VALUES (?)", held)
+        rest = "FROM samples WHERE caption NOT IN held"
+        if self._one(f"SELECT count(*) {rest}"):
+            self._samples.executescript(f"CREATE TABLE found AS SELECT * {rest}; DROP TABLE samples; {ORDER}")
 
-    def encode(self, encoder: Encoder, items: Iterable[int] | None = None) -> None:
-        """Encodes what the cache lacks, of all items or of some. All text goes first: one encoder at a time."""
+    def encode(self, items: Iterable[int] | None = None) -> None:
+        """Encodes what the cache lacks, of all items or of some."""
         with self._keeping_work():
-            for missing in self._missing(encoder, items):
+            for missing in self._missing(items):
                 free = self.cache.free_bytes()
                 (needed, _), rest = missing.measure()
                 plan = f"Encoding {len(missing.items):,} {missing.label} takes about {_amount(needed)}"
@@ -187,13 +195,13 @@ class Dataset:
                         "Free some space, set cache to a folder on another disk, or use less data."
                     )
                 log.info("%s in %s.", plan, self.cache.path)
-                for number in tqdm(rest, f"Encoding {missing.label}", delay=1):
+                for number in Bar(rest, f"Encoding {missing.label}", delay=1):
                     missing.encode(number)
 
-    def encoding_cost(self, encoder: Encoder, items: Iterable[int] | None = None) -> Cost:
+    def encoding_cost(self, items: Iterable[int] | None = None) -> Cost:
         """About what `encode` would add to the cache and how long it would take, from encoding a few."""
         with self._keeping_work():
-            costs = [missing.measure()[0] for missing in self._missing(encoder, items)]
+            costs = [missing.measure()[0] for missing in self._missing(items)]
         return Cost(sum(cost.bytes for cost in costs), sum(cost.seconds for cost in costs))
 
     def heaviest(self, items: Iterable[int]) -> int:
@@ -205,17 +213,24 @@ class Dataset:
 
         return max(items, key=weight)
 
-    def text(self, caption: str) -> Tensors:
-        return self._read(self._text_key(caption), f"the caption {caption[:80]!r}")
+    def caption(self, number: int) -> str:
+        return self._row(number)[0]
 
-    def item(self, number: int) -> tuple[str, Size, Tensors]:
-        """An item's caption, its size in pixels, and its encoded pictures."""
-        caption, size, content, blobs = self._row(number)
-        return (
-            caption,
-            size,
-            self._read(self._picture_key(size, content, caption), blobs["image"].name) if content else {},
-        )
+    def keys(self, number: int) -> tuple[str, str | None]:
+        """For `read`: those of an item's example, and of its real latent if the run learns from one."""
+        caption, size, content, _ = self._row(number)
+        example = _digest(self.version, caption, size, content * (self.config.task != "text"))
+        return example, _digest(self.version, size, content) if content and self.learns_images else None
+
+    def read(self, key: str) -> Tensors:
+        if (entry := self.cache.get(key)) is None:
+            raise FewStepError(f"{self.cache.path} has a damaged entry. Run again, and it is encoded anew.")
+        return load(entry)
+
+    def inputs(self, number: int) -> tuple[str, Size, Tensors]:
+        """What the teacher's graph is given for an item: its caption, its size and any pictures."""
+        caption, size, content, _ = self._row(number)
+        return caption, size, self._pictures(number) if content and self.config.task != "text" else {}
 
     def _add(self, sample: Sample) -> None:
         config = self.config
@@ -243,9 +258,8 @@ class Dataset:
         """A digest of a picture's pixels, and its size. An unchanged file is decoded only once."""
         with self.findings.blaming(blob.name):
             status = os.stat(blob.path)
-            stamp = _digest(
-                os.path.abspath(blob.path), blob.offset, status.st_size, status.st_mtime_ns, status.st_ctime_ns
-            )
+            times = status.st_mtime_ns, status.st_ctime_ns
+            stamp = _digest("sRGB", os.path.abspath(blob.path), blob.offset, status.st_size, times)
             if not (known := self.cache.get(stamp)):
                 self.cache.put(stamp, known := json.dumps(_pixels(open_picture(blob))).encode())
             return tuple(json.loads(known))
@@ -255,18 +269,9 @@ class Dataset:
         return self._samples.execute(query).fetchone()[0]
 
     def _row(self, number: int) -> tuple[str, Size, str, dict[str, Blob]]:
-        if number == NEGATIVE:
-            return self.config.negative_prompt, (0, 0), "", {}
         query = "SELECT caption, width, height, content, pictures FROM samples WHERE rowid = ?"
         caption, width, height, content, pictures = self._samples.execute(query, (number,)).fetchone()
         return caption, (width, height), content, {kind: Blob(*blob) for kind, blob in json.loads(pictures).items()}
-
-    def _text_key(self, caption: str) -> str:
-        return _digest(self.encoder_version, caption)
-
-    def _picture_key(self, size: Size, content: str, caption: str) -> str:
-        prompts = (caption, self.config.negative_prompt) if self.config.task == "edit" else ()
-        return _digest(self.encoder_version, self.config.task, *size, content, *prompts)
 
     @contextmanager
     def _keeping_work(self) -> Iterator[None]:
@@ -275,27 +280,30 @@ class Dataset:
         finally:
             self.cache.write()
 
-    def _missing(self, encoder: Encoder, items: Iterable[int] | None) -> Iterator[Missing]:
+    def _missing(self, items: Iterable[int] | None) -> Iterator[Missing]:
         self._samples.execute("DELETE FROM wanted")
-        want = "INSERT OR IGNORE INTO wanted VALUES (?, ?, ?)"
-        for number in chain([NEGATIVE], range(1, len(self) + 1) if items is None else items):
-            caption, size, content, _ = self._row(number)
-            self._samples.execute(want, (self._text_key(caption), "captions", number))
-            if content:
-                self._samples.execute(want, (self._picture_key(size, content, caption), "images", number))
-        for label, encode in (("captions", self._encode_text), ("images", self._encode_image)):
+        for number in range(1, len(self) + 1) if items is None else sorted(items):
+            entries = [(key, kind, number) for key, kind in zip(self.keys(number), KINDS, strict=True) if key]
+            self._samples.executemany("INSERT OR IGNORE INTO wanted VALUES (?, ?, ?)", entries)
+        for label, encode in zip(KINDS, (self._encode_example, self._encode_image), strict=True):
             wanted = self._samples.execute("SELECT key, item FROM wanted WHERE label = ? ORDER BY item", (label,))
-            checked = tqdm(wanted, f"Checking cached {label}", delay=1)
+            checked = Bar(wanted, f"Checking cached {label}", delay=1)
             if lacking := [number for key, number in checked if self.cache.get(key) is None]:
-                yield Missing(label, lacking, partial(encode, encoder))
+                yield Missing(label, lacking, encode)
 
-    def _encode_text(self, encoder: Encoder, number: int) -> int:
-        caption = self._row(number)[0]
-        fault = f"The text encoder gave NaN or infinite values for {caption[:200]!r}. Use another text encoder file."
-        return self._store(self._text_key(caption), encoder.encode_text(caption), fault)
+    def _encode_example(self, number: int) -> int:
+        caption, _, _, blobs = self._row(number)
+        item = " and ".join([repr(caption[:200]), *(blob.name for blob in blobs.values())])
+        fault = f"The text encoder or the VAE gave NaN or infinite values for {item}. Use another file of theirs."
+        return self._store(self.keys(number)[0], self.encoder.encode_example(*self.inputs(number)), fault)
 
-    def _encode_image(self, encoder: Encoder, number: int) -> int:
-        caption, size, content, blobs = self._row(number)
+    def _encode_image(self, number: int) -> int:
+        name = self._row(number)[3]["image"].name
+        fault = f"The VAE gave NaN or infinite values for {name}. Use another VAE, or remove the image."
+        return self._store(str(self.keys(number)[1]), self.encoder.encode_image(self._pictures(number)["image"]), fault)
+
+    def _pictures(self, number: int) -> Tensors:
+        _, size, content, blobs = self._row(number)
         changed = f"{' or '.join(blob.name for blob in blobs.values())} changed or vanished after it was checked."
         try:
             opened = {kind: open_picture(blob) for kind, blob in blobs.items()}
@@ -303,11 +311,7 @@ class Dataset:
             raise FewStepError(f"{changed} Run again. ({error})") from error
         if _digest({kind: _pixels(picture) for kind, picture in opened.items()}) != content:
             raise FewStepError(f"{changed} Run again.")
-        pictures = task_pictures(opened, size, self.config.task, content)
-        is_edit = self.config.task == "edit"
-        encoded = encoder.encode_edit(pictures, caption) if is_edit else encoder.encode_pictures(pictures)
-        fault = f"The VAE gave NaN or infinite values for {blobs['image'].name}. Use another VAE, or remove the image."
-        return self._store(self._picture_key(size, content, caption), encoded, fault)
+        return task_pictures(opened, size, self.config.task, content)
 
     def _store(self, key: str, tensors: Tensors, fault: str) -> int:
         tensors = {name: tensor.detach().cpu().contiguous().clone() for name, tensor in tensors.items()}
@@ -315,8 +319,3 @@ class Dataset:
             raise FewStepError(fault)
         self.cache.put(key, entry := save(tensors))
         return len(entry)
-
-    def _read(self, key: str, name: str) -> Tensors:
-        if (entry := self.cache.get(key)) is None:
-            raise FewStepError(f"{self.cache.path} has no sound entry for {name}. Run again, and it is encoded anew.")
-        return load(entry)

@@ -3,10 +3,11 @@
 import io
 import struct
 import warnings
+from typing import Any
 
 import numpy as np
 import torch
-from PIL import ExifTags, Image, ImageOps
+from PIL import ExifTags, Image, ImageChops, ImageCms, ImageOps, PngImagePlugin
 from torch import Tensor
 
 from ...errors import FewStepError
@@ -15,6 +16,8 @@ from .samples import BAD_FILE, Blob, Size
 
 MAX_PIXELS = 160_000_000
 MAX_IMAGE_BYTES = 1 << 30
+# Photoshop's history alone can pass Pillow's 1 MB. Its limit for all of a picture's text still holds.
+PngImagePlugin.MAX_TEXT_CHUNK = PngImagePlugin.MAX_TEXT_MEMORY
 # Resizing makes a float picture overshoot a little.
 FLOAT_SLACK = 0.1
 TURNS = {
@@ -39,22 +42,27 @@ TASK_COMPANIONS = {
 TASKS_THAT_NEED_FILES = ("depth", "face_swap")
 
 
-def open_picture(blob: Blob) -> Image.Image:
-    """Upright 8-bit RGB, with any transparency laid over white."""
+def open_undecoded(blob: Blob) -> Image.Image:
     Image.init()
     too_large = FewStepError(f"over the limit of {MAX_PIXELS // 10**6} megapixels")
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore", Image.DecompressionBombWarning)
             stream = io.BytesIO(blob.read(MAX_IMAGE_BYTES))
-            picture: Image.Image = Image.open(stream, formats=[name for name in FORMATS if name in Image.OPEN])
+            picture = Image.open(stream, formats=[name for name in FORMATS if name in Image.OPEN])
     except Image.DecompressionBombError:
         raise too_large from None
     except Image.UnidentifiedImageError:
         raise FewStepError("not a readable image") from None
     if picture.width * picture.height > MAX_PIXELS:
         raise too_large
-    picture = _upright(picture)
+    return picture
+
+
+def open_picture(blob: Blob) -> Image.Image:
+    """Upright 8-bit sRGB, with any transparency laid over white."""
+    picture = _upright(open_undecoded(blob))
+    profile = picture.info.get("icc_profile")
     if picture.mode == "F":
         picture = Image.fromarray(_float_greys(np.asarray(picture)))
     if picture.mode.startswith("I"):
@@ -62,7 +70,18 @@ def open_picture(blob: Blob) -> Image.Image:
         picture = Image.fromarray((np.asarray(picture).clip(0, 65535) >> 8).astype(np.uint8))
     if picture.has_transparency_data:
         picture = Image.alpha_composite(Image.new("RGBA", picture.size, "white"), picture.convert("RGBA"))
-    return picture.convert("RGB")
+    return _in_srgb(picture, profile) if profile else picture.convert("RGB")
+
+
+def _in_srgb(picture: Image.Image, profile: bytes) -> Image.Image:
+    plain, srgb = picture.convert("RGB"), ImageCms.createProfile("sRGB")
+    try:
+        source = picture if picture.mode == "CMYK" else plain
+        shown: Any = ImageCms.profileToProfile(source, io.BytesIO(profile), srgb, outputMode="RGB")
+    except ImageCms.PyCMSError:
+        return plain  # A damaged profile, or that of a grey mask or depth map, whose values are meant as they are.
+    # Most profiles are some sRGB, which only rounds otherwise.
+    return shown if np.asarray(ImageChops.difference(shown, plain)).max() > 1 else plain
 
 
 def _upright(picture: Image.Image) -> Image.Image:

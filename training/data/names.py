@@ -18,6 +18,7 @@ FOREIGN_FOLDERS = {"lost+found", "system volume information", "_controls", "_lat
 RUN_MARKS = ("run.lock", "state.safetensors")
 RUN_OUTPUTS = re.compile(
     r"previews|snapshots|tensorboard|comparison\.png|report\.html|train\.log|run\.lock|cache\.sqlite.*|.*\.safetensors"
+    r"|run_inputs|graph\.json|needs\.json|fewstep_files|(comparison|report|graph|needs)_fewstep.*"
 )
 NOT_PROMPTS = re.compile(r"(readme|licen[cs]e|requirements)\b", re.IGNORECASE)
 

@@ -11,22 +11,21 @@ from ...samplers.noise import Stream
 class Order:
     """Shuffled epochs of single-bucket batches. A batch follows from its number, so resuming needs no state."""
 
-    def __init__(self, buckets: Sequence[range], batch_size: int, seed: int, rank: int = 0, processes: int = 1) -> None:
+    def __init__(self, buckets: Sequence[range], batch_size: int, seed: int) -> None:
         self.buckets, self.batch_size, self.seed = buckets, batch_size, seed
-        self.rank, self.processes = rank, processes
         self.per_epoch = sum(-(-len(bucket) // batch_size) for bucket in buckets)
         self._epochs: dict[int, Tensor] = {}
 
     def items(self, draw: int) -> list[int]:
-        epoch, place = divmod(draw * self.processes + self.rank, self.per_epoch)
+        epoch, place = divmod(draw, self.per_epoch)
         if epoch not in self._epochs:
             # Two are kept, because rollouts and real latents read the order at different speeds.
             self._epochs = {**dict(list(self._epochs.items())[-1:]), epoch: self._shuffle(epoch)}
         return self._epochs[epoch][place].tolist()
 
     def items_read(self, draws: int) -> set[int]:
-        """The items that all the processes together read in their first `draws` draws."""
-        return set(self._shuffle(0)[: draws * self.processes].flatten().tolist())
+        """The items of the first `draws` draws."""
+        return set(self._shuffle(0)[:draws].flatten().tolist())
 
     def _shuffle(self, epoch: int) -> Tensor:
         stream, batches = Stream("order", self.seed, epoch), []

@@ -23,7 +23,7 @@ class Paths:
         return path
 
     def locate(self, folder: Path, name: str) -> Path | None:
-        """Finds a file as Windows would: with either slash and in any letter case."""
+        """Finds a file or folder as Windows would: with either slash and in any letter case."""
         typed = Path(name.replace("\\", "/"))
         self.confine(folder / typed)
         path = folder
@@ -35,7 +35,7 @@ class Paths:
                 entries = os.listdir(self.confine(path)) if path.is_dir() else []
                 self._listings[path] = {folded(entry): entry for entry in entries}
             path /= self._listings[path].get(folded(part), part)
-        return path if self.confine(path).is_file() else None
+        return path if self.confine(path).exists() else None
 
     def walk(
         self, folder: Path, past_tables: bool = False, parents: tuple[Path, ...] = ()
@@ -59,6 +59,9 @@ class Paths:
                 self.findings.skipped.append(str(path))
             elif path.resolve() not in parents:
                 yield from self.walk(path, past_tables, parents)
+
+    def files(self, data: Path) -> Iterator[Path]:
+        return (self.confine(folder / name) for folder, names in self.walk(data) for name in names)
 
     def _is_run(self, folder: Path) -> bool:
         return folder.resolve() == self.output or any(os.path.exists(folder / mark) for mark in RUN_MARKS)

@@ -1,76 +1,86 @@
-"""Reads the positive prompts out of the graph that ComfyUI saves in a PNG."""
+"""Finds the positive prompts in a graph that ComfyUI ran, without its nodes, which may not be installed."""
 
-import json
+from contextlib import suppress
 from typing import Any
 
-from PIL.PngImagePlugin import PngImageFile
-
-from .samples import Size
+from ...graph_file import Graph
 from .text import MAX_CAPTION_BYTES, tidy
 from .wildcards import LORA_TAG
 
 # Where text encoders hold their prompt, the fullest first.
 TEXT_INPUTS = ("populated_text", "text", "t5xxl", "text_g", "user_prompt", "prompt", "mt5xl", "clip_l", "text_l")
-MAX_TEXT_NODES = 64
-
-Graph = dict[str, dict[str, Any]]
-
-
-def saved_prompts(path: str) -> tuple[list[str], Size]:
-    """The prompts, if any can be read, and the picture's size. The pixels are not decoded."""
-    try:
-        with PngImageFile(path) as picture:
-            saved, size = picture.info.get("prompt", "{}"), picture.size
-    except SyntaxError:  # Pillow's word for a file that is no PNG.
-        return [], (0, 0)
-    try:
-        texts = _positive_texts(json.loads(saved))
-    except (ValueError, TypeError, LookupError, AttributeError, RecursionError):
-        # Other programs write a "prompt" too, and custom nodes can hold anything.
-        return [], size
-    # A custom node took these tags out before the text was encoded.
-    return sorted({tidy(LORA_TAG.sub("", text)) for text in texts} - {""}), size
+HELD_VALUES = ("value", "text", "string", "prompt")
+MAX_LINKS = 256
 
 
-def _positive_texts(graph: Graph) -> list[str]:
-    """Follows conditioning upstream from each `positive` input, and from guiders that have no negative."""
-    waiting = [
-        value
-        for node in graph.values()
-        for name, value in node.get("inputs", {}).items()
-        if name == "positive" or (name in ("conditioning", "cond1") and node["class_type"].endswith("Guider"))
-    ]
-    texts, visited = [], set()
-    while waiting:
-        link = waiting.pop()
-        if isinstance(link, str):
-            texts.append(link)
-        if not isinstance(link, list) or link[0] in visited:
-            continue
-        visited.add(link[0])
-        node = graph[link[0]]
+def saved_prompts(graph: Graph) -> list[str]:
+    """One for each sampler, but for those whose text a node computes: the graph does not hold its result."""
+    sampled, piped = [], []
+    for node in graph.values():
         inputs = node["inputs"]
-        if node["class_type"] != "ConditioningZeroOut":
-            found = (_text(graph, inputs[name], []) for name in TEXT_INPUTS if name in inputs)
-            texts.append(next(filter(None, found), ""))
-            waiting += [value for name, value in inputs.items() if name.startswith("cond") and isinstance(value, list)]
-    return texts
+        if node["class_type"].endswith("Guider") or inputs.keys() & {"model", "latent_image"}:
+            sampled += [inputs[name] for name in ("positive", "conditioning", "cond1") if name in inputs]
+        elif isinstance(inputs.get("positive"), list) or inputs.keys() >= {"positive", "ckpt_name"}:
+            piped.append(inputs["positive"])  # It reaches the sampler inside a custom pack's pipe or context.
+    return _prompts(graph, sampled) or _prompts(graph, piped)
 
 
-def _text(graph: Graph, value: Any, followed: list[str]) -> str | None:
-    """None where a node computes the text, since the graph does not hold its result."""
-    if isinstance(value, str):
-        return value[: MAX_CAPTION_BYTES + 1]
-    followed.append(value[0])
-    if len(followed) > MAX_TEXT_NODES:
-        return None
-    kind, inputs = graph[value[0]]["class_type"], graph[value[0]]["inputs"]
-    if kind == "StringConcatenate":
-        first, between, second = (_text(graph, inputs[key], followed) for key in ("string_a", "delimiter", "string_b"))
-        return None if first is None or between is None or second is None else first + between + second
-    if "populated_text" in inputs:
-        return _text(graph, inputs["populated_text"], followed)
-    if len(inputs) == 1 and inputs.keys() <= {"value", "text", "string", "prompt"}:
-        [typed] = inputs.values()
-        return _text(graph, typed, followed) if isinstance(typed, str) else None
-    return None
+def _prompts(graph: Graph, links: list[Any]) -> list[str]:
+    prompts = set()
+    for link in links:
+        with suppress(TypeError, LookupError, RecursionError):  # Custom nodes can hold anything.
+            # A custom node took these tags out before the text was encoded.
+            prompts.add(tidy(LORA_TAG.sub("", _Reader(graph).text(link))))
+    return sorted(prompts - {""})
+
+
+class _Reader:
+    """Raises LookupError for what a node computes."""
+
+    def __init__(self, graph: Graph) -> None:
+        self.graph, self.followed = graph, 0
+
+    def text(self, link: Any) -> str:
+        """Of a conditioning. Those that are concatenated or combined make one prompt."""
+        if isinstance(node := self.source(link), str):
+            return node
+        if node["class_type"] == "ConditioningZeroOut":
+            return ""
+        inputs = node["inputs"]
+        if texts := [name for name in TEXT_INPUTS if name in inputs]:
+            return next(filter(None, (self.value(inputs[name]) for name in texts)), "")
+        if "positive" in inputs:
+            return self.text(inputs["positive"])
+        names = sorted((name for name in inputs if name.startswith("cond")), key=lambda name: name.endswith("_from"))
+        parts = [self.text(inputs[name]) for name in names if isinstance(inputs[name], list)]
+        return ", ".join(dict.fromkeys(filter(None, (part.strip(" ,\n") if parts[1:] else part for part in parts))))
+
+    def value(self, link: Any) -> Any:
+        if isinstance(node := self.source(link), dict):
+            raise LookupError(node["class_type"])
+        return node[: MAX_CAPTION_BYTES + 1] if isinstance(node, str) else node
+
+    def source(self, link: Any) -> Any:
+        """The typed value, or else the node, behind any switches and nodes that only hold or join text."""
+        if not isinstance(link, list):
+            return link
+        self.followed += 1
+        if self.followed > MAX_LINKS:
+            raise LookupError("a loop")
+        node = self.graph[link[0]]
+        kind, inputs = node["class_type"], node["inputs"]
+        if kind == "StringConcatenate":
+            return "".join(self.value(inputs[name]) for name in ("string_a", "delimiter", "string_b"))
+        if chosen := self._passed_on(kind, inputs):
+            return self.source(inputs[chosen])
+        return node
+
+    def _passed_on(self, kind: str, inputs: dict[str, Any]) -> str | None:
+        if "switch" in kind.lower():  # Core's, Impact Pack's, and rgthree's, which takes the first that is wired.
+            if "select" in inputs:
+                return f"input{self.value(inputs['select'])}"
+            if inputs.keys() & {"on_true", "on_false"}:
+                return "on_true" if self.value(inputs.get("switch", inputs.get("boolean"))) else "on_false"
+            return min((name for name in inputs if name.startswith("any_")), default=None)
+        holds = [isinstance(value, list) for value in inputs.values()] == [False]
+        return next((name for name in inputs if name == "populated_text" or (holds and name in HELD_VALUES)), None)

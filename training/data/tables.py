@@ -4,7 +4,6 @@ import csv
 import io
 import json
 from collections.abc import Iterator
-from itertools import chain, islice
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +13,7 @@ from .text import MAX_LIST_BYTES, decode, tidy
 
 TABLE_SUFFIXES = (".csv", ".tsv", ".jsonl", ".json")
 FILE_COLUMNS = ("file_name", "filename", "file", "image", "image_path", "path")
-CAPTION_COLUMNS = ("text", "caption", "prompt")
+CAPTION_COLUMNS = ("text", "caption", "prompt", "texts", "captions", "prompts", "positive_prompt", "positive")
 MAX_TITLE_LINES = 1000
 # In a table of one column, commas belong to the prompt.
 NO_SEPARATOR = "\x1f"
@@ -62,32 +61,23 @@ def table_rows(path: Path, findings: Findings) -> Rows:
     """Each row, after the place that a message should name."""
     with findings.blaming(path):
         text = decode(Blob.of_file(path).read(MAX_LIST_BYTES))
-        if path.suffix.lower() == ".json":
-            yield from _json_rows(path, parse_json(text), findings)
-        elif path.suffix.lower() == ".jsonl":
-            yield from _jsonl_rows(path, io.StringIO(text, newline=None), findings)
-        else:
-            yield from _csv_rows(path, io.StringIO(text, newline=None), findings)
+        if path.suffix.lower() in (".csv", ".tsv"):
+            yield from _csv_rows(path, list(io.StringIO(text, newline=None)), findings)
+            return
+        is_lines = path.suffix.lower() == ".jsonl"
+        for number, entry in enumerate(io.StringIO(text, newline=None) if is_lines else _json_entries(text), 1):
+            with findings.blaming(place := f"{path}, {'line' if is_lines else 'entry'} {number}"):
+                if not is_lines or entry.strip():
+                    value = parse_json(entry.strip()) if is_lines else entry
+                    yield place, {"prompt": value} if isinstance(value, str) else lower_keys(value)
 
 
-def _json_row(value: Any) -> Row:
-    return {"prompt": value} if isinstance(value, str) else lower_keys(value)
-
-
-def _json_rows(path: Path, document: Any, findings: Findings) -> Rows:
-    entries = lower_keys(document).get("annotations") if isinstance(document, dict) else document
+def _json_entries(text: str) -> list[Any]:
+    document = parse_json(text)
+    entries = _cell(lower_keys(document), ("annotations", "prompts")) if isinstance(document, dict) else document
     if not isinstance(entries, list):
         raise FewStepError("expected a list of prompts or of rows, or COCO's caption file with its `annotations`")
-    for number, entry in enumerate(entries, 1):
-        with findings.blaming(place := f"{path}, entry {number}"):
-            yield place, _json_row(entry)
-
-
-def _jsonl_rows(path: Path, lines: Iterator[str], findings: Findings) -> Rows:
-    for number, line in enumerate(lines, 1):
-        if line.strip():
-            with findings.blaming(place := f"{path}, line {number}"):
-                yield place, _json_row(parse_json(line.strip()))
+    return entries
 
 
 def _headers(lines: list[str]) -> Iterator[tuple[int, list[str], str]]:
@@ -101,18 +91,28 @@ def _headers(lines: list[str]) -> Iterator[tuple[int, list[str], str]]:
                 yield number, header, separator
 
 
-def _csv_rows(path: Path, lines: Iterator[str], findings: Findings) -> Rows:
-    top = list(islice(lines, MAX_TITLE_LINES))
-    if not (headers := list(_headers(top))):
+def _quoting(lines: list[str], separator: str) -> Any:
+    """Spreadsheets quote a TSV's cells as they do a CSV's. Other writers leave a quote mark as it is."""
+    try:
+        sum(1 for _ in csv.reader(lines, delimiter=separator, skipinitialspace=True, strict=True))
+    except csv.Error:
+        return csv.QUOTE_NONE if separator in ("\t", NO_SEPARATOR) else csv.QUOTE_MINIMAL
+    return csv.QUOTE_MINIMAL
+
+
+def _csv_rows(path: Path, lines: list[str], findings: Findings) -> Rows:
+    if not (headers := list(_headers(lines[:MAX_TITLE_LINES]))):
         raise FewStepError(
-            f"no header names a caption column ({', '.join(CAPTION_COLUMNS)}) "
+            f"no header names a caption column ({', '.join(CAPTION_COLUMNS[:3])}) "
             f"and, for images, a file column ({', '.join(FILE_COLUMNS)})"
         )
     # A title above the table may hold one of the names, but hardly both.
     full = (found for found in headers if set(found[1]) & {*FILE_COLUMNS} and set(found[1]) & {*CAPTION_COLUMNS})
     header_line, header, separator = next(full, headers[0])
-    lines = chain(top[header_line:], lines)
-    reader = csv.reader(lines, delimiter=separator, skipinitialspace=True, strict=True)
+    lines = lines[header_line:]
+    reader = csv.reader(
+        lines, delimiter=separator, skipinitialspace=True, strict=True, quoting=_quoting(lines, separator)
+    )
     try:
         for cells in reader:
             place = f"{path}, line {header_line + reader.line_num}"

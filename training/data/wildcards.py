@@ -4,12 +4,13 @@ import hashlib
 import math
 import re
 from bisect import bisect_right
-from collections.abc import Iterable, Iterator
-from contextlib import suppress
-from itertools import accumulate
+from collections.abc import Iterator
+from fnmatch import fnmatch
+from itertools import accumulate, chain, starmap
 from pathlib import Path
 
 from ...errors import FewStepError
+from .names import folded
 from .paths import Paths
 from .samples import BAD_FILE, Blob
 from .text import MAX_CAPTION_BYTES, decode, tidy
@@ -19,11 +20,12 @@ MAX_EXPANDED = 1_000_000
 MAX_DEPTH = 32
 MAX_WILDCARD_BYTES = 16 * 1024 * 1024
 
-# "#1 dad" and "https://" are not comments.
-COMMENT = re.compile(r"^\s*#(?!\d).*|\s#\s.*|(?<!\S)//.*")
-# Left around a list that was pasted from a chat.
-CODE_FENCE = re.compile(r"```\w*")
-TOKEN = re.compile(r"(\\[{}|#]|\\__|[{}|]|(?<![^\W_])__[^\W_](?:[\w ./*\\-]{0,200}?[^\s_])??__)")
+# "#1 dad" and "https://" are not comments. The fence around a list that was pasted from a chat is.
+COMMENT = re.compile(r"^\s*#(?!\d).*|\s#\s.*|(?<!\S)//.*|^\s*```\w*\s*$")
+# What ends a sample prompt of kohya's or Musubi's, or a prompt for Midjourney.
+OPTIONS = re.compile(r" --(?:[whdslngfivqc]|ss|fs|cn|ci|ar|no|seed|style|stylize|chaos|niji|sref) ")
+OPTIONS_NOTE = "Options such as --n and --w are left out of the prompts. The teacher's negative prompt and size apply."
+TOKEN = re.compile(r"(\\[{}|#]|\\__|[{}|]|(?<![^\W_])__(?:[^\W_]|\*/)(?:[\w ./*\\-]{0,200}?[^\s_])??__)")
 LORA_TAG = re.compile(r"<(?:lora|lyco|hypernet):[^<>]*>", re.IGNORECASE)
 COUNT_OR_WEIGHT = re.compile(r"[{|]\s*(?:[\d~@r-]+\$\$|[\d.]+::)|\$\{\w+=")
 
@@ -76,42 +78,29 @@ def prompt_lines(text: str) -> Iterator[tuple[int, str]]:
         raise FewStepError("a comment opens with /* and is never closed. Close it with */")
 
 
-def _require_within_limit(added: int) -> None:
-    if added > MAX_EXPANDED:
-        raise FewStepError(f"its wildcards give more than the limit of {MAX_EXPANDED:,} prompts. Use fewer lines")
-
-
 class Wildcards:
     """Expands prompts. `__name__` is a line of `wildcards/name.txt` in the first of `folders` that has one."""
 
     def __init__(self, folders: list[Path], paths: Paths) -> None:
         self.folders, self.paths = [folder for folder in folders if paths.allows(folder)], paths
         self._files: dict[str, Choice] = {}
-        self._expanded = 0
+        self._templates: list[tuple[str, Joined]] = []
 
-    def require_few(self, prompts: Iterable[str]) -> None:
-        """Counts without expanding, so that a list past the limit is refused at once."""
-        added = 0
-        for prompt in filter(TOKEN.search, prompts):
-            with suppress(FewStepError):  # `expand` reports it, by line.
-                added += min(self._parse(tidy(prompt), 0).count, MAX_VARIANTS) - 1
-            _require_within_limit(added)
-
-    def expand(self, prompt: str) -> list[str]:
-        """Every variant, or a sample that depends on nothing but the prompt."""
-        prompt = tidy(prompt)
-        if CODE_FENCE.fullmatch(prompt):
-            return []
+    def add(self, prompt: str) -> list[str]:
+        """The prompt, if it is just one. Others wait for `variants`, which counts them before it makes any."""
+        prompt, *options = OPTIONS.split(tidy(prompt), maxsplit=1)
+        if options and OPTIONS_NOTE not in self.paths.findings.notes:
+            self.paths.findings.notes.append(OPTIONS_NOTE)
         template = self._parse(prompt, 0)
-        numbers: range | list[int] = range(min(template.count, MAX_VARIANTS))
-        if template.count > 1:
-            self._expanded += len(numbers) - 1
-            _require_within_limit(self._expanded)
-        if template.count > MAX_VARIANTS:
-            width = template.count.bit_length() // 8 + 8
-            hashes = (hashlib.shake_128(f"{number} {prompt}".encode()).digest(width) for number in numbers)
-            numbers = [int.from_bytes(bits, "little") % template.count for bits in hashes]
-        return [text for text in dict.fromkeys(tidy(template.variant(number)) for number in numbers) if text]
+        if template.count == 1:
+            return list(_variants(prompt, template))
+        self._templates.append((prompt, template))
+        return []
+
+    def variants(self) -> Iterator[str]:
+        if sum(min(template.count, MAX_VARIANTS) - 1 for _, template in self._templates) > MAX_EXPANDED:
+            raise FewStepError(f"its wildcards give more than the limit of {MAX_EXPANDED:,} prompts. Use fewer lines")
+        return chain.from_iterable(starmap(_variants, self._templates))
 
     def _parse(self, prompt: str, depth: int) -> Joined:
         if tag := LORA_TAG.search(prompt):
@@ -143,19 +132,36 @@ class Wildcards:
 
     def _file(self, name: str, depth: int) -> Choice:
         if name not in self._files:
-            found = (self.paths.locate(folder, f"wildcards/{name}.txt") for folder in self.folders)
-            if not (path := next(filter(None, found), None)):
+            if not (found := next(filter(None, (self._matches(folder, name) for folder in self.folders)), None)):
                 wanted = Path(*self.folders[:1], "wildcards", f"{name}.txt")
                 raise FewStepError(f"__{name}__ needs the file {wanted}, with one option a line")
-            try:
-                lines = list(prompt_lines(decode(Blob.of_file(path).read(MAX_WILDCARD_BYTES))))
-            except BAD_FILE as error:
-                raise FewStepError(f"{path}: {error}") from None
-            if not lines:
-                raise FewStepError(f"{path} has no options")
-            try:
-                self._files[name] = Choice([self._parse(tidy(line), depth) for _, line in lines])
-            except FewStepError as error:
-                place = f" (in {path.name})"
-                raise FewStepError(str(error).replace(place, "") + place) from None
+            self._files[name] = Choice([option for path in found for option in self._options(path, depth)])
         return self._files[name]
+
+    def _matches(self, folder: Path, name: str) -> list[Path]:
+        if "*" not in name:
+            return list(filter(None, [self.paths.locate(folder, f"wildcards/{name}.txt")]))
+        if not (top := self.paths.locate(folder, "wildcards")):
+            return []
+        pattern = folded(f"{name}.txt").replace("\\", "/")
+        return [path for path in self.paths.files(top) if fnmatch(folded(path.relative_to(top).as_posix()), pattern)]
+
+    def _options(self, path: Path, depth: int) -> list[Joined]:
+        try:
+            lines = prompt_lines(decode(Blob.of_file(path).read(MAX_WILDCARD_BYTES)))
+            if not (options := [self._parse(tidy(line), depth) for _, line in lines]):
+                raise FewStepError("a wildcard has no options")
+        except BAD_FILE as error:
+            place = f" (in {path.name})"
+            raise FewStepError(str(error).replace(place, "") + place) from None
+        return options
+
+
+def _variants(prompt: str, template: Joined) -> Iterator[str]:
+    """Every one, or a sample that depends on nothing but the prompt."""
+    numbers: range | list[int] = range(min(template.count, MAX_VARIANTS))
+    if template.count > MAX_VARIANTS:
+        width = template.count.bit_length() // 8 + 8
+        hashes = (hashlib.shake_128(f"{number} {prompt}".encode()).digest(width) for number in numbers)
+        numbers = [int.from_bytes(bits, "little") % template.count for bits in hashes]
+    return filter(None, dict.fromkeys(tidy(template.variant(number)) for number in numbers))

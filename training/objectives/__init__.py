@@ -5,24 +5,29 @@ from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 
 from ...adapter_file import Method
+from ...errors import FewStepError
 from ...samplers.noise import Streams
 from ..contract import Batch, Batches, Denoiser, GuidanceRange, Objective
+from ..processes import shared_out
 from ..settings import PHASES, ObjectiveSettings, lowered
 from ..teacher import RolloutPool, RolloutSettings, real_latents
 from .consistency import ConsistencySettings, ScratchSettings, SelfConsistency
 from .distillation import Distillation, DrawJumps, all_finishing
-from .flash import FlashSettings, RolloutEnds, SolvedEnds
+from .flash import FlashSettings, PaperFlashSettings, RolloutEnds, SolvedEnds
 from .flow import FlowMatching, FlowSettings
 from .realism import Realism, build_discriminator
-from .shortcut import RolloutJumps, ShortcutSettings
+from .shortcut import LearntCorrections, RolloutJumps, ShortcutSettings
+from .steps import StepSettings
 
-SETTINGS = (ShortcutSettings, FlashSettings, ConsistencySettings, ScratchSettings, FlowSettings)
+SETTINGS = (ShortcutSettings, FlashSettings, PaperFlashSettings, ConsistencySettings, ScratchSettings, FlowSettings)
 OBJECTIVE_KEYS = tuple(dict.fromkeys(key for settings in SETTINGS for key in settings.model_fields))
 
 
 def settings_class(method: Method, targets: object, from_scratch: bool) -> type[ObjectiveSettings]:
-    if method != "shortcut":
-        return FlashSettings if method == "flash" else FlowSettings
+    if method == "flow":
+        return FlowSettings
+    if method == "flash":
+        return PaperFlashSettings if lowered(targets) == "paper" else FlashSettings
     if from_scratch:
         return ScratchSettings
     return ConsistencySettings if lowered(targets) == "paper" else ShortcutSettings
@@ -36,19 +41,35 @@ def build_objective(
     guidance: GuidanceRange,
     ema_weights: Callable[[], AbstractContextManager[None]],
 ) -> Objective:
+    batches, settings = shared_out(batches), settings.on(net.path)
+    if isinstance(settings, ConsistencySettings | PaperFlashSettings) and (
+        net.path.is_distilled or net.path.levels[-1]
+    ):
+        raise FewStepError(
+            "targets: the papers' recipes need a many-step teacher that ends at a picture. Remove the key or preset.",
+            key="targets",
+        )
     pool = RolloutPool(net, settings, batches, streams, guidance) if isinstance(settings, RolloutSettings) else None
     real = real_latents(batches, pool)
     if isinstance(settings, ConsistencySettings | ScratchSettings):
         return SelfConsistency(net, settings, real, streams, guidance, ema_weights)
     if isinstance(settings, FlowSettings):
         return FlowMatching(net, settings, real, streams)
-    assert isinstance(settings, FlashSettings | ShortcutSettings) and pool is not None
+    assert isinstance(settings, StepSettings | PaperFlashSettings) and pool is not None
     discriminator = build_discriminator(net, batches(0)) if any(settings.adversarial) else None
-    draw_jumps: DrawJumps = RolloutJumps(net, pool)
-    if isinstance(settings, FlashSettings):
-        solves_anew = settings.targets == "paper"
-        draw_jumps = SolvedEnds(net, settings, real, guidance) if solves_anew else RolloutEnds(net, settings, pool)
+    draw_jumps: DrawJumps
+    if isinstance(settings, PaperFlashSettings):
+        draw_jumps = SolvedEnds(net, settings, real, guidance)
+    elif isinstance(settings, ShortcutSettings):
+        draw_jumps = RolloutJumps(net, settings, pool)
+    else:
+        draw_jumps = RolloutEnds(net, settings, pool)
     return Distillation(net, settings, draw_jumps, Realism(net, settings, real, discriminator), streams)
+
+
+def corrections_of(objective: Objective) -> LearntCorrections | None:
+    jumps = objective.draw_jumps if isinstance(objective, Distillation) else None
+    return jumps.corrections if isinstance(jumps, RolloutJumps) else None
 
 
 def heaviest_objective(

@@ -17,7 +17,6 @@ from ...samplers.schedule import (
     euler_step,
     path_velocity,
     per_row,
-    pure_noise,
     velocity_to_data,
 )
 from ..contract import (
@@ -34,6 +33,7 @@ from ..contract import (
     pick,
     put,
     rows_where,
+    span_of,
     take,
 )
 from ..passes import backward_mean
@@ -116,8 +116,10 @@ class SelfConsistency:
         dropout = settings.caption_dropout if isinstance(settings, ScratchSettings) else NEGATIVE_SHARE
         conditions = drop_captions(conditions, unguided & (stream.uniform(count) < dropout))
 
+        at_top, (high, _) = start == 1, span_of(net)
+        start, width = high * start, high * width
         level, noise = net.schedule.level(start), stream.normal_like(data)
-        x = torch.where(per_row(start == 1, data), pure_noise(noise, level), add_noise(data, noise, level))
+        x = torch.where(per_row(at_top, data), net.start(noise, conditions), add_noise(data, noise, level))
         jump = embedded_jump(net.schedule, level, net.schedule.level(start - width))
         target = path_velocity(data, noise)
         with self.ema_weights():

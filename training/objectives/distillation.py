@@ -1,9 +1,9 @@
 """What Shortcut and Flash share: the student learns given jumps of the teacher's, under up to five losses."""
 
 from collections import defaultdict
-from collections.abc import Hashable, Sequence
-from dataclasses import dataclass, fields, replace
-from typing import Annotated, Literal, Protocol
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Annotated, ClassVar, Literal, Protocol
 
 import torch
 from torch import Tensor
@@ -11,10 +11,10 @@ from torch import Tensor
 from ...samplers.noise import RowStreams, Stream, Streams, to_device
 from ...samplers.schedule import velocity_to_data
 from ..contract import ONE_PASS, Condition, Denoiser, Losses, Passes, TrainedNetwork, pick, rows_where, take
-from ..passes import parts_of
+from ..passes import own_parts
 from ..settings import PerPhase, Word, phase_of
 from ..teacher import RolloutSettings
-from .losses import DistanceSettings, WeightedSum, channel_means, distance, perceptual_loss
+from .losses import DistanceSettings, WeightedSum, channel_means, distance, even_weights, perceptual_loss
 from .realism import Realism, RealismSettings, Samples
 from .saturation import one_sided_target, visible
 
@@ -23,6 +23,8 @@ class DistillationSettings(DistanceSettings, RealismSettings, RolloutSettings):
     perceptual: PerPhase = (3.0, 3.0, 3.0, 3.0)
     balance: bool = True
     placement: Annotated[Literal["fitted", "even"], Word] = "fitted"
+
+    evens_rows: ClassVar[bool] = False
 
     @property
     def fits_placement(self) -> bool:
@@ -45,13 +47,15 @@ class Jumps:
     """The data that the teacher's jump points at. For a jump to the end, that is its sample."""
     matched: Tensor
     """The rows whose samples DMD judges."""
+    correct: Callable[[Tensor, slice], Tensor] = field(default=lambda data, _rows: data)
+    """What the sampler makes of the student's prediction for some rows."""
 
     @property
     def finishes(self) -> Tensor:
         return self.size == self.level
 
     def __getitem__(self, rows: slice) -> "Jumps":
-        return Jumps(*(getattr(self, field.name)[rows] for field in fields(self)))
+        return replace(self, **{name: value[rows] for name, value in vars(self).items() if name != "correct"})
 
 
 class DrawJumps(Protocol):
@@ -80,7 +84,7 @@ class Distillation:
         phase = phase_of(progress)
         stream = self.streams("distillation", step)
         jumps, shares = self.draw_jumps(step, phase, stream), defaultdict(list)
-        for rows in parts_of(len(jumps.level), passes.images):
+        for rows in own_parts(len(jumps.level), passes.images):
             for name, share in self._backward_pass(jumps, rows, step, phase, stream, passes.loss_scale).items():
                 shares[name].append(share)
         return {name: torch.stack(parts).sum() for name, parts in shares.items()}
@@ -95,7 +99,8 @@ class Distillation:
         net, settings = self.net, self.settings
         jumps, places = update[rows], torch.arange(len(update.level))[rows]
         velocity = net.velocity("student", jumps.x, jumps.level, jumps.conditions, jumps.guidance, jumps.size)
-        total = WeightedSum(velocity_to_data(jumps.x, velocity, jumps.level), settings.balance, loss_scale)
+        data = update.correct(velocity_to_data(jumps.x, velocity, jumps.level), rows)
+        total = WeightedSum(data, settings.balance, loss_scale)
         prediction, other_losses = total.prediction, {}
 
         def samples_among(chosen: Tensor) -> tuple[Samples, float]:
@@ -106,6 +111,8 @@ class Distillation:
 
         target = one_sided_target(prediction, jumps.target, jumps.level, jumps.finishes, settings.saturation)
         weights, share = to_device(jump_weights(net, jumps), net.device), len(places) / len(update.level)
+        if settings.evens_rows and settings.balance:
+            weights = weights * even_weights(prediction, target, settings.huber)
         total.add("distil", share * (weights * distance(prediction, target, settings.huber)).mean())
         if weight := settings.colour:
             total.add("colour", share * channel_means(prediction - target).square().mean(), weight)

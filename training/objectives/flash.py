@@ -8,21 +8,26 @@ from pydantic import field_validator
 from torch import Tensor
 
 from ...samplers.noise import Stream
-from ...samplers.schedule import add_noise, even_positions, per_row, pure_noise
-from ..contract import Denoiser, GuidanceRange, RealLatents
-from ..settings import Share
+from ...samplers.schedule import add_noise, even_positions, per_row
+from ..contract import Denoiser, GuidanceRange, RealLatents, span_of
+from ..settings import PerPhase, Share
 from ..teacher import RolloutPool, solve_euler
 from .distillation import DistillationSettings, Jumps
+from .steps import StepSettings, draw_steps
 
 MIXTURE_CENTRES = (1.0, 0.75, 0.5, 0.25)
 Mixture = tuple[Share, Share, Share, Share]
 USUAL_MIXTURE = (0.4, 0.2, 0.2, 0.2)
-# Other step counts and denoise call the model between the mixture's points.
-ANYWHERE_SHARE = 0.15
-LOWEST_POSITION = 0.02
 
 
-class FlashSettings(DistillationSettings):
+class FlashSettings(StepSettings):
+    perceptual: PerPhase = (1.5, 1.5, 1.5, 1.5)
+    dmd: PerPhase = (0.0, 4.0, 4.0, 4.0)
+
+    other_share, late_power = 0.12, 1.8
+
+
+class PaperFlashSettings(DistillationSettings):
     mixture: tuple[Mixture, Mixture, Mixture, Mixture] = (USUAL_MIXTURE, USUAL_MIXTURE, USUAL_MIXTURE, USUAL_MIXTURE)
 
     @field_validator("mixture")
@@ -46,7 +51,9 @@ def mixture_weights(shares: Sequence[float], points: int) -> Tensor:
 def placed_level(net: Denoiser, position: Tensor) -> Tensor:
     """The mixture's centres become the four steps of the student's own placement."""
     steps = torch.tensor(len(MIXTURE_CENTRES))
-    return net.schedule.level(net.placement.position(position * steps, steps, position.new_ones(()))).float()
+    return net.schedule.level(
+        net.placement.position(position * steps, steps, position.new_tensor(span_of(net)[0]))
+    ).float()
 
 
 @dataclass(frozen=True)
@@ -54,19 +61,14 @@ class RolloutEnds:
     """Every point of a pooled rollout has the same end, so one rollout serves many updates."""
 
     net: Denoiser
-    settings: FlashSettings
+    settings: StepSettings
     pool: RolloutPool
 
     def __call__(self, step: int, phase: int, stream: Stream) -> Jumps:
         rollout = self.pool.rollout(step)
-        count = len(rollout.guidance)
-        centre = torch.tensor(MIXTURE_CENTRES)[stream.choice(torch.tensor(self.settings.mixture[phase]), count)]
-        anywhere = self.net.schedule.level(stream.uniform(count, LOWEST_POSITION))
-        centred = stream.uniform(count) >= ANYWHERE_SHARE
-        level = torch.where(centred, placed_level(self.net, centre), anywhere)
-        # Each later step redraws the sample before it, so any shift that DMD taught them would add up step by step.
-        first = centred & (centre == 1)
-        return Jumps(rollout.at(level), level, level, rollout.conditions, rollout.guidance, rollout.end, first)
+        steps = draw_steps(self.net, self.settings, stream, len(rollout.guidance))
+        level, end = self.net.schedule.level(steps.start), rollout.end_for(self.net.schedule.level(steps.stop))
+        return Jumps(rollout.at(level), level, level, rollout.conditions, rollout.guidance, end, level > 0)
 
 
 @dataclass(frozen=True)
@@ -74,7 +76,7 @@ class SolvedEnds:
     """The paper's pairs: a noised latent, and a new solution of the teacher's ODE from there."""
 
     net: Denoiser
-    settings: FlashSettings
+    settings: PaperFlashSettings
     real: RealLatents
     guidance: GuidanceRange
 
@@ -84,6 +86,6 @@ class SolvedEnds:
         levels = placed_level(net, even_positions(points))
         first = stream.choice(mixture_weights(self.settings.mixture[phase], points), len(data))
         level, noise, guidance = levels[first], stream.normal_like(data), stream.uniform(len(data), *self.guidance)
-        x = torch.where(per_row(first == 0, data), pure_noise(noise, level), add_noise(data, noise, level))
+        x = torch.where(per_row(first == 0, data), net.start(noise, conditions), add_noise(data, noise, level))
         end = solve_euler(net, x, levels, first, conditions, guidance)
         return Jumps(x, level, level, conditions, guidance, end, torch.ones(len(x), dtype=torch.bool))

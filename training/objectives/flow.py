@@ -6,7 +6,7 @@ from torch import Tensor
 
 from ...samplers.noise import Streams
 from ...samplers.schedule import add_noise, path_velocity
-from ..contract import ONE_PASS, Denoiser, Losses, Passes, RealLatents, TrainedNetwork, drop_captions
+from ..contract import ONE_PASS, Denoiser, Losses, Passes, RealLatents, TrainedNetwork, drop_captions, span_of
 from ..passes import backward_mean
 from ..settings import ObjectiveSettings, Share
 from .losses import distance
@@ -32,7 +32,8 @@ class FlowMatching:
         net, stream = self.net, self.streams("flow", step)
         data, conditions = self.real(step)
         conditions = drop_captions(conditions, stream.uniform(len(data)) < self.settings.caption_dropout)
-        level = net.schedule.level(stream.uniform(len(data), LOWEST_POSITION))
+        high, low = span_of(net)
+        level = net.schedule.level(stream.uniform(len(data), max(low, LOWEST_POSITION), high))
         noise = stream.normal_like(data)
         x, target = add_noise(data, noise, level), path_velocity(data, noise)
 

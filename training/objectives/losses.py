@@ -14,7 +14,9 @@ from ..contract import Condition, Denoiser, Losses
 from ..settings import ObjectiveSettings
 
 # The teacher never saw clean latents. This much noise is within its training, and hides almost nothing.
-PERCEPTUAL_LEVEL = 0.1
+PERCEPTUAL_LEVEL = 0.2
+# Of the median channel's deviation, so that a channel that never varies is not blown up.
+LEAST_DEVIATION = 0.1
 
 
 class DistanceSettings(ObjectiveSettings):
@@ -37,16 +39,35 @@ def distance(prediction: Tensor, target: Tensor, huber: float) -> Tensor:
     return row_means((squares + huber**2).sqrt() - huber if huber else squares)
 
 
+def even_weights(prediction: Tensor, target: Tensor, huber: float) -> Tensor:
+    """Give each row's `distance` a gradient of about one length. Short steps have small errors, but they add up."""
+    errors = (prediction - target).detach()
+    slopes = errors / (errors.square() + huber**2).sqrt() if huber else 2 * errors
+    return 0.5 / (row_means(slopes.square()).sqrt() + 0.01)
+
+
+def feature_distance(found: Tensor, wanted: Tensor) -> Tensor:
+    """Each channel is first standardised over the wanted picture: a few are thousands in a DiT (arXiv 2505.18584)."""
+    found, wanted = found.flatten(2), wanted.flatten(2)
+    if wanted.shape[2] > 1:
+        deviation, mean = torch.std_mean(wanted, 2, keepdim=True)
+        deviation = (deviation + LEAST_DEVIATION * deviation.sort(1).values[:, wanted.shape[1] // 2, None]).clamp(
+            min=1e-12
+        )
+        found, wanted = (found - mean) / deviation, (wanted - mean) / deviation
+    return (normalize(found) - normalize(wanted)).square().sum(1).mean()
+
+
 def perceptual_loss(
     net: Denoiser, prediction: Tensor, target: Tensor, conditions: Sequence[Condition], streams: RowStreams
 ) -> Tensor:
     """LPIPS (Zhang et al., arXiv 1801.03924, eq. 1) with equal weights, on the frozen teacher's own hidden states."""
-    level, noise = torch.full((len(target),), PERCEPTUAL_LEVEL), streams.normal_like(target)
+    level = torch.full((len(target),), PERCEPTUAL_LEVEL).clamp(float(net.path.levels[-1]), float(net.path.levels[0]))
+    noise = streams.normal_like(target)
     with torch.no_grad():
         wanted = net.features(add_noise(target, noise, level), level, conditions)
     found = net.features(add_noise(prediction, noise, level), level, conditions)
-    depths = [(normalize(a) - normalize(b)).square().sum(1).mean() for a, b in zip(found, wanted, strict=True)]
-    return torch.stack(depths).mean()
+    return torch.stack([feature_distance(*pair) for pair in zip(found, wanted, strict=True)]).mean()
 
 
 class WeightedSum:

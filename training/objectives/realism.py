@@ -12,7 +12,7 @@ from torch.nn.functional import mse_loss
 
 from ...samplers.noise import RowStreams, Stream
 from ...samplers.schedule import add_noise, path_velocity, per_row, velocity_to_data
-from ..contract import Batch, Condition, Denoiser, RealLatents, TrainedNetwork, pick, take
+from ..contract import Batch, Condition, Denoiser, RealLatents, TrainedNetwork, pick, span_of, take
 from ..settings import ObjectiveSettings, PerPhase, Weight, Word
 from ..teacher import guided_velocity
 from .losses import channel_means, row_means
@@ -20,6 +20,8 @@ from .losses import channel_means, row_means
 DISCRIMINATOR_WIDTH = 128
 # The teacher's score is poorly trained at the very ends of its schedule.
 DMD_MARGIN = 0.01
+# Over the student's, so that the critic keeps up at one update for each of the student's.
+CRITIC_RATE = 2.0
 
 
 class RealismSettings(ObjectiveSettings):
@@ -28,7 +30,7 @@ class RealismSettings(ObjectiveSettings):
     dmd_power: float = Field(1.5, ge=0.1, le=10)
     colour: Weight = 1.0
     critic: Annotated[Literal["lora", "student"], Word] = "lora"
-    critic_lr_scale: float = Field(2.0, gt=0, le=100)
+    discriminator_lr_scale: float = Field(1.0, gt=0, le=100)
     discriminator_positions: tuple[Annotated[float, Field(gt=0, le=1)], ...] = Field((0.01, 0.1, 0.25), min_length=1)
 
     @property
@@ -90,12 +92,12 @@ class Realism:
         networks = {}
         if self.discriminator is not None:
             networks["discriminator"] = TrainedNetwork(
-                dict(self.discriminator.named_parameters()), self.settings.adversarial
+                dict(self.discriminator.named_parameters()),
+                self.settings.adversarial,
+                self.settings.discriminator_lr_scale,
             )
         if self.settings.trains_critic:
-            networks["critic"] = TrainedNetwork(
-                self.net.trainable("critic"), self.settings.dmd, self.settings.critic_lr_scale
-            )
+            networks["critic"] = TrainedNetwork(self.net.trainable("critic"), self.settings.dmd, CRITIC_RATE)
         return networks
 
     def adversarial_losses(self, samples: Samples, step: int, stream: Stream) -> tuple[Tensor, Tensor]:
@@ -117,7 +119,9 @@ class Realism:
         net, sample, conditions = self.net, samples.latents.detach(), samples.conditions
         streams = RowStreams(stream, "dmd", samples.rows)
         share = streams.uniform() ** self.settings.dmd_power
-        level = net.schedule.level(net.placement.top * (DMD_MARGIN + (1 - 2 * DMD_MARGIN) * share))
+        level = net.schedule.level(
+            min(net.placement.top, span_of(net)[0]) * (DMD_MARGIN + (1 - 2 * DMD_MARGIN) * share)
+        )
         noise = streams.normal_like(sample)
         x = add_noise(sample, noise, level)
         real = velocity_to_data(x, guided_velocity(net, x, level, conditions, samples.guidance), level)
@@ -138,6 +142,7 @@ class Realism:
         return mse_loss(samples.latents, sample - gradient) / 2, critic_loss
 
     def _features(self, latents: Tensor, conditions: Sequence[Condition], streams: RowStreams) -> Tensor:
-        positions = torch.tensor(self.settings.discriminator_positions)
+        high, low = span_of(self.net)
+        positions = low + (high - low) * torch.tensor(self.settings.discriminator_positions)
         level = self.net.schedule.level(positions[streams.below(len(positions))])
         return self.net.features(add_noise(latents, streams.normal_like(latents), level), level, conditions)[-1]

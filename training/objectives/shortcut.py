@@ -1,51 +1,87 @@
 """The default Shortcut targets: any two points of a teacher rollout give the exact target of a jump."""
 
-from dataclasses import dataclass
+from dataclasses import replace
+from itertools import pairwise
+from typing import Any
 
 import torch
-from torch import Tensor
+from pydantic import model_validator
+from torch import Tensor, nn
 
-from ...samplers.noise import Stream
-from ...samplers.placement import Placement
-from ...samplers.schedule import FINEST_STEPS, embedded_jump, per_row, velocity_to_data
-from ..contract import Denoiser, drop_captions, pick, put, rows_where, take
+from ...errors import FewStepError
+from ...samplers.corrections import Corrections, corrected
+from ...samplers.noise import Stream, to_device
+from ...samplers.placement import FEWEST_STEPS
+from ...samplers.schedule import embedded_jump, per_row, velocity_to_data
+from ..contract import Denoiser, drop_captions, pick, put, rows_where, take, trained_positions
+from ..settings import PerPhase
 from ..teacher import RolloutPool, guided_velocity
-from .distillation import DistillationSettings, Jumps
+from .distillation import Jumps
+from .steps import StepSettings, draw_steps
 
-# One step is the hardest to learn. What is left over goes to any count with any denoise.
-STEP_COUNT_SHARES = {1: 0.3, 2: 0.19, 3: 0.07, 4: 0.2, FINEST_STEPS: 0.04}
-OTHER_SHARE = 1 - sum(STEP_COUNT_SHARES.values())
-# Above 1, a count's later jumps are drawn more often than its first: they decide the fine detail.
-LATE_JUMP_POWER = 1.4
-LOWEST_DENOISE = 0.1
 UNGUIDED_SHARE = NEGATIVE_SHARE = 0.5
+HISTORY = 0.5
+# From three steps on, DMD doubled the cost and changed no score.
+DMD_FOR_FEWEST_STEPS = (0.0, 10.0, 10.0, 10.0)
 
 
-class ShortcutSettings(DistillationSettings):
-    """Has no key of its own."""
+class ShortcutSettings(StepSettings):
+    perceptual: PerPhase = (2.5, 2.5, 2.5, 2.5)
+    dmd: PerPhase = (0.0, 0.0, 0.0, 0.0)
+
+    other_share, late_power, first_share, plain_share = 0.3, 1.4, 0.1, 0.03
+    evens_rows = True
+
+    @model_validator(mode="after")
+    def _default_dmd(self) -> Any:
+        if "dmd" not in self.model_fields_set and self.for_steps and self.for_steps[0] <= FEWEST_STEPS:
+            # The settings are frozen only for their users.
+            vars(self)["dmd"] = DMD_FOR_FEWEST_STEPS
+        return self
 
 
-def draw_positions(placement: Placement, stream: Stream, count: int) -> tuple[Tensor, Tensor]:
-    """Where each row's jump starts and stops: one step of a sampling that a user might ask for."""
-    kind = stream.choice(torch.tensor([*STEP_COUNT_SHARES.values(), OTHER_SHARE]), count)
-    other = kind == len(STEP_COUNT_SHARES)
-    any_count = (FINEST_STEPS ** stream.uniform(count)).round()
-    steps = torch.where(other, any_count, torch.tensor([*STEP_COUNT_SHARES, 1])[kind])
-    partial = other & (steps <= 4)
-    denoise = torch.where(partial, stream.uniform(count, LOWEST_DENOISE), 1.0)
-    remaining = (stream.uniform(count) ** LATE_JUMP_POWER * steps).floor()
-    return placement.position(remaining + 1, steps, denoise), placement.position(remaining, steps, denoise)
+class LearntCorrections:
+    def __init__(self, net: Denoiser, counts: tuple[int, ...]) -> None:
+        steps = [(count, jump) for count in counts for jump in pairwise(trained_positions(net, count).tolist())]
+        self.table = Corrections(tuple(jump for _, jump in steps))
+        # In the last of two steps, history leaves grain. Other jumps keep the history that they start with.
+        learns = [(True, count > FEWEST_STEPS) for count, _ in steps] + [(False, False)]
+        first = 0.0 if net.path.is_distilled else HISTORY
+        values = [(0.0, first * (count > FEWEST_STEPS)) for count, _ in steps] + [(0.0, first)]
+        self._learns = torch.tensor(learns, device=net.device)
+        # Flat, so that Muon leaves it to AdamW.
+        self.weights = nn.Parameter(torch.tensor(values, device=net.device).flatten())
+
+    def values(self, entries: Tensor) -> Tensor:
+        values = self.weights.view(-1, 2)
+        return take(torch.where(self._learns, values, values.detach()), entries)
+
+    def export(self) -> Corrections:
+        return replace(self.table, values=tuple(map(tuple, self.weights.view(-1, 2).tolist())))
+
+    @torch.no_grad()
+    def load(self, earlier: Corrections) -> None:
+        """Starts where an earlier adapter stood, for which another's LoRA is no correction at all."""
+        entries = earlier.entry(*torch.tensor(self.table.jumps).unbind(1)).tolist()
+        self.weights.copy_(torch.tensor(earlier.values)[[*entries, -1]].flatten())
 
 
-@dataclass(frozen=True)
 class RolloutJumps:
-    net: Denoiser
-    pool: RolloutPool
+    def __init__(self, net: Denoiser, settings: ShortcutSettings, pool: RolloutPool) -> None:
+        if net.path.adds_noise:
+            raise FewStepError(
+                "method: this teacher's sampler adds fresh noise at each step, so it has no path for Shortcut to "
+                "follow. Use method flash.",
+                key="method",
+            )
+        self.net, self.settings, self.pool = net, settings, pool
+        self.corrections = LearntCorrections(net, settings.counts)
 
     def __call__(self, step: int, phase: int, stream: Stream) -> Jumps:
         net, rollout = self.net, self.pool.rollout(step)
         count = len(rollout.guidance)
-        level, next_level = map(net.schedule.level, draw_positions(net.placement, stream, count))
+        steps = draw_steps(net, self.settings, stream, count)
+        earlier, level, next_level = map(net.schedule.level, (steps.before, steps.start, steps.stop))
         size, x = embedded_jump(net.schedule, level, next_level), rollout.at(level)
         velocity = (x - rollout.at(next_level)) / per_row(level - next_level, x)
 
@@ -56,4 +92,13 @@ class RolloutJumps:
         if len(rows := rows_where(size == 0)):
             plain = guided_velocity(net, take(x, rows), level[rows], pick(conditions, rows), guidance[rows])
             put(velocity, rows, plain)
-        return Jumps(x, level, size, conditions, guidance, velocity_to_data(x, velocity, level), size == level)
+
+        arriving = (rollout.at(earlier) - x) / per_row((earlier - level).clamp(min=1e-6), x)
+        before, entries = velocity_to_data(x, arriving, level), self.corrections.table.entry(steps.start, steps.stop)
+        applies = to_device(torch.stack([size > 0, (size > 0) & (earlier > level)], 1), net.device)
+
+        def correct(data: Tensor, rows: slice) -> Tensor:
+            return corrected(data, before[rows], self.corrections.values(entries[rows]) * applies[rows])
+
+        matched = (size == level) & ((steps.count <= FEWEST_STEPS) | (self.settings.counts[0] > FEWEST_STEPS))
+        return Jumps(x, level, size, conditions, guidance, velocity_to_data(x, velocity, level), matched, correct)

@@ -1,0 +1,170 @@
+"""The one judge: draws the same prompts and seeds in several ways, and scores each against the user's own settings."""
+
+import math
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from statistics import median
+from typing import NamedTuple
+
+import torch
+from PIL import Image
+from torch import Tensor
+
+from .metrics import ClipScore, Estimate
+from .pictures import comparison_picture, steps_label
+from .score import LEAST_FOR_KID, Score, mean_of
+
+FRAMES = 4
+# The best of several ways is chosen on one picture in so many.
+SEARCH_SHARE = 32
+
+
+class Drawn(NamedTuple):
+    numbers: range
+    pictures: Tensor
+    """8-bit, as (rows, frames, height, width, 3)."""
+    caption: str
+    seconds: float
+    """To sample one, without the text encoder and the VAE."""
+
+
+@dataclass(frozen=True)
+class Way:
+    """A way to draw. In every way, picture number i has the same prompt and noise."""
+
+    name: str
+    steps: int
+    draw: Callable[[int], Iterator[Drawn]]
+    """Yields the first so many pictures, in any order."""
+    settings: str = ""
+    passes: int = 1
+    """Through the model, for each step: two with CFG."""
+
+    def __str__(self) -> str:
+        return steps_label(self.name, self.steps)
+
+
+@dataclass(frozen=True, eq=False)
+class Row:
+    way: Way
+    features: dict[str, Tensor]
+    score: Score
+    seconds: float
+    shown: list[Tensor]
+    clip_score: Estimate | None
+
+
+@dataclass(frozen=True)
+class Comparison:
+    rows: list[Row]
+    """All of them, the user's own settings first."""
+    judged: list[Row]
+    rivals: list[Row]
+    same_steps: dict[Row, Row]
+    """For each judged row, the best plain sampler at its number of steps."""
+    same_time: dict[Row, Row]
+
+    @property
+    def own(self) -> Row:
+        return self.rows[0]
+
+    def speed(self, row: Row) -> float:
+        return self.own.seconds / row.seconds
+
+    def ranked(self) -> list[Row]:
+        return sorted(self.rows[1:], key=lambda row: row.score.distance)
+
+    def summary(self, row: Row) -> str:
+        if row is self.own:
+            return f"{row.seconds:.2f} s a picture"
+        look = row.score.look
+        score = f"likeness {row.score.likeness.value:.0f}" if look is None else f"look {look:.0f}"
+        return f"{score}, {self.speed(row):.1f}x the speed"
+
+    def picture(self, captions: Sequence[str], has_scores: bool = True) -> Image.Image:
+        """The user's own row, then the others from the best down."""
+        rows = {}
+        for place, row in enumerate([self.own, *self.ranked()] if has_scores else self.rows):
+            title = f"{place}. {row.way}" if place and has_scores else str(row.way)
+            lines = (title, row.way.settings, self.summary(row) if has_scores else "")
+            rows["\n".join(filter(None, lines))] = row.shown[: len(captions)]
+        return comparison_picture(rows, captions)
+
+    def table(self) -> dict[str, dict[str, Estimate | float]]:
+        def figures(row: Row) -> dict[str, Estimate | float]:
+            values = {"look": row.score.look, "likeness": row.score.likeness, "speed": self.speed(row)}
+            values |= {"seconds": row.seconds, "kid": row.score.kid, "clip_score": row.clip_score}
+            return {name: value for name, value in values.items() if value is not None}
+
+        return {str(row.way): figures(row) for row in (self.own, *self.ranked())}
+
+
+class Judge:
+    """For one comparison of `count` pictures, of which it keeps `shown`. It scores on the first of `networks`."""
+
+    def __init__(
+        self, count: int, shown: int, networks: Mapping[str, Callable[[Tensor], Tensor]],
+        on_progress: Callable[[int, int], object], clip_score: ClipScore | None = None,
+    ) -> None:  # fmt: skip
+        self.count, self.shown, self.networks, self.clip_score = count, shown, networks, clip_score
+        self.search_count = min(count, max(LEAST_FOR_KID, count // SEARCH_SHARE))
+        self.on_progress, self._done, self._total = on_progress, 0, 0
+        self._rows: list[Row] = []
+
+    def compare(
+        self, own: Way, plain: Callable[[int], Sequence[Way]], judged: Sequence[Way], rivals: Sequence[Way] = (),
+        others: Sequence[Way] = (), plain_steps: Sequence[int] = (),
+    ) -> Comparison:  # fmt: skip
+        """`plain` gives the samplers that need no adapter, at a number of steps. `rivals` are the accelerators that
+        `judged` should beat. `others` and `plain_steps` only add rows."""
+        # Equal time is counted in passes. By the clock, a busy machine would change the rival and with it the verdict.
+        equal = {way: math.ceil(way.steps * way.passes / own.passes) for way in judged}
+        counts = sorted({*plain_steps, *equal.values(), *(way.steps for way in judged)})
+        ways = [own, *judged, *rivals, *others]
+        self._total = self.count * sum(way.steps for way in ways) + sum(self._work(plain(steps)) for steps in counts)
+        rows = {way: self._add([way]) for way in ways}
+        plain_rows = {steps: self._add(plain(steps)) for steps in counts}
+        same_steps = {rows[way]: plain_rows[way.steps] for way in judged}
+        same_time = {rows[way]: plain_rows[equal[way]] for way in judged}
+        return Comparison(self._rows, list(same_steps), [rows[way] for way in rivals], same_steps, same_time)
+
+    def _work(self, choices: Sequence[Way]) -> int:
+        """Pictures times steps."""
+        return choices[0].steps * (self.search_count * len(choices) + self.count * (self.search_count < self.count))
+
+    def _add(self, choices: Sequence[Way]) -> Row:
+        """The best is chosen on some of the pictures that score it. That can flatter a rival, and never an adapter."""
+        count = self.search_count if len(choices) > 1 else self.count
+        best = min((self._measure(way, count) for way in choices), key=lambda row: row.score.distance)
+        self._rows.append(best if count == self.count else self._measure(best.way, self.count))
+        return self._rows[-1]
+
+    def _measure(self, way: Way, count: int) -> Row:
+        shown: dict[int, Tensor] = {}
+        numbers: list[int] = []
+        parts, seconds, agreement = defaultdict(list), [], []
+        for batch in way.draw(count):
+            length = batch.pictures.shape[1]
+            frames = batch.pictures[:, torch.linspace(0, length - 1, min(FRAMES, length)).long()]
+            middle = batch.pictures[:, length // 2]
+            for name, network in self.networks.items():
+                parts[name].append(network(frames.flatten(0, 1)).unflatten(0, frames.shape[:2]).mean(1))
+            if self.clip_score:
+                agreement += self.clip_score(middle, [batch.caption] * len(middle))
+            shown |= {number: middle[row].clone() for row, number in enumerate(batch.numbers) if number < self.shown}
+            numbers += batch.numbers
+            seconds.append(batch.seconds)
+            self._done += len(middle) * way.steps
+            self.on_progress(self._done, self._total)
+        features = {name: torch.cat(own)[torch.tensor(numbers).argsort()] for name, own in parts.items()}
+        scored = next(iter(self.networks))
+        own = self._rows[0].features if self._rows else features
+        return Row(
+            way,
+            features,
+            Score.of(features[scored], own[scored][:count]),
+            median(seconds),
+            [shown[number] for number in sorted(shown)],
+            mean_of(torch.tensor(agreement)) if agreement else None,
+        )

@@ -1,0 +1,1 @@
+"""Takes the teacher from a graph by running it."""

@@ -1,0 +1,46 @@
+"""Two nodes that exist only where a graph is captured, through which values go in and come out."""
+
+from collections.abc import Callable
+from typing import Any
+
+import nodes as stock
+
+
+class _AnyType(str):
+    """ComfyUI's way to fit every socket."""
+
+    def __ne__(self, other: object) -> bool:
+        return False
+
+
+ANY = _AnyType("*")
+TAKE, CALL = "FewStepTake", "FewStepCall"
+
+
+class Take:
+    RETURN_TYPES, FUNCTION, OUTPUT_NODE = (), "take", True
+
+    @classmethod
+    def INPUT_TYPES(cls) -> dict[str, Any]:
+        return {"required": {"value": (ANY,)}}
+
+    def take(self, value: Any) -> None:
+        """The runner puts its own in this one's place."""
+
+
+class Call:
+    """Its inputs decide whether the executor's cache still holds, so all that changes a result must be among them."""
+
+    RETURN_TYPES, FUNCTION = (ANY,) * 3, "call"
+    functions: dict[str, Callable[..., tuple[Any, ...]]] = {}
+
+    @classmethod
+    def INPUT_TYPES(cls) -> dict[str, Any]:
+        optional = ("model", "vae", "width", "height", "length", "value", "stamp")
+        return {"required": {"function": (ANY,)}, "optional": dict.fromkeys(optional, (ANY,))}
+
+    def call(self, function: str, **inputs: Any) -> tuple[Any, ...]:
+        return (*self.functions[function](**inputs), None, None)[:3]
+
+
+stock.NODE_CLASS_MAPPINGS.update({TAKE: Take, CALL: Call})

@@ -1,0 +1,251 @@
+"""Runs part of a graph with ComfyUI's own executor, and stops it where a sampler would begin.
+
+ComfyUI is patched while a graph runs here, so this is never used in the user's server.
+"""
+
+import copy
+import json
+import logging
+import os
+import re
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from typing import Any
+from unittest.mock import patch
+from weakref import WeakSet
+
+import comfy.model_management
+import comfy.samplers
+import execution
+import folder_paths
+import torch
+from comfy.model_patcher import ModelPatcher
+from comfy_execution.utils import get_executing_context
+
+from ...errors import FewStepError
+from ...files import read_metadata, tensor_names
+from ...graph_file import Graph
+from ..models.example import Example
+from ..models.loading import WHOLE_FILE, compute_dtype
+from .graph import Link, add, label
+from .own_nodes import CALL, TAKE, Call, Take
+from .packs import idle_server, models_in_use, pack_of, wait_for
+
+MODEL_KEY = re.compile(r"lora_unet|lora_transformer|diffusion_model|unet\.|transformer\.")
+Problem = tuple[str, str]
+"""A node's id, and what is wrong with it."""
+
+
+class _Stop(BaseException):
+    """Carries a result or an error past the executor, which would log any Exception and go on."""
+
+
+class Runner:
+    """Its cache holds the loaded files, so that running again with another prompt costs only the encoding."""
+
+    def __init__(self, precision: str | None) -> None:
+        self.precision = precision
+        self.executor = execution.PromptExecutor(idle_server(), cache_args={"ram": 0, "ram_inactive": 0})
+        self.functions: dict[str, Callable[..., tuple[Any, ...]]] = {"text": _as_text}
+        self.typed_files: dict[str, list[str]] = {}
+        """By folder: the paths that the user gave as keys, which alone may lie outside ComfyUI's folders."""
+        self.files: dict[str, Path] = {}
+        """Those that the nodes have read, by the name that they were given."""
+        self.loras: dict[str, dict[str, float]] = {}
+        """By node: the LoRAs that it added to a model, with their strengths."""
+        self.patches: dict[str, list[str]] = {}
+        """By node: the model options that it set."""
+        self.text_encoders: WeakSet[torch.nn.Module] = WeakSet()
+        """Those that custom nodes have loaded."""
+        self._just_read: dict[str, Path] = {}
+
+    def call(self, graph: Graph, name: str, function: Callable[..., tuple[Any, ...]], **inputs: Any) -> Link:
+        """Adds a node whose outputs are a function's results."""
+        self.functions[name] = function
+        return add(graph, CALL, function=name, **inputs)
+
+    def problems(self, graph: Graph, wanted: list[Link]) -> list[Problem]:
+        """As the server validates a prompt, which also converts the typed values to their types."""
+        takes = [add(graph, TAKE, value=link)[0] for link in wanted]
+        with self._in_charge(), _quietly("", logging.ERROR):
+            is_valid, error, _, by_node = wait_for(execution.validate_prompt("fewstep", graph, takes))
+        for key in takes:
+            del graph[key]
+        found = [(key, _explain(graph, key, each)) for key, node in by_node.items() for each in node["errors"]]
+        return found or ([] if is_valid else [(wanted[0][0], f"{error['message']}. {error['details']}")])
+
+    def value(self, graph: Graph, link: Link) -> Any:
+        graph = copy.deepcopy(graph)
+        key = add(graph, TAKE, value=link)[0]
+
+        def take(_node: Take, value: Any) -> None:
+            raise _Stop(value)
+
+        with patch.object(Take, "take", take):
+            return self._run(graph, key)
+
+    def example(self, graph: Graph, sampler: str) -> Example:
+        """Every sampler node ends in `CFGGuider.sample`. Those further upstream really sample."""
+        really_sample = comfy.samplers.CFGGuider.sample
+
+        def sample(guider: Any, noise: Any, latent_image: Any, *args: Any, **kwargs: Any) -> Any:
+            if not f"{get_executing_context().node_id}.".startswith(f"{sampler}."):
+                return really_sample(guider, noise, latent_image, *args, **kwargs)
+            given = dict(zip(("sampler", "sigmas", "denoise_mask"), args, strict=False)) | kwargs
+            adds_noise = bool((noise.unbind()[0] if noise.is_nested else noise).any())
+            mask, sigmas = given.get("denoise_mask"), given["sigmas"].cpu()
+            raise _Stop(Example(guider, latent_image, mask, given["sampler"], sigmas, adds_noise))
+
+        with patch.object(comfy.samplers.CFGGuider, "sample", sample):
+            return self._run(copy.deepcopy(graph), sampler)
+
+    def _run(self, graph: Graph, key: str) -> Any:
+        run_node = execution.get_output_data
+
+        async def watched(prompt_id: str, node_id: str, node: Any, inputs: Any, **options: Any) -> Any:
+            # A node may expand into others, whose ids start with its own.
+            owner, self._just_read = node_id if node_id in graph else node_id.partition(".")[0], {}
+            try:
+                with _quietly("(unet missing|lora key not loaded)") as reports, torch.random.fork_rng([]):
+                    # A node that draws without a seed would give another example each time.
+                    torch.default_generator.manual_seed(0)
+                    result = await run_node(prompt_id, node_id, node, inputs, **options)
+                self._inspect(owner, inputs, result[0], reports)
+                for made, *_ in filter(None, result[0]) if pack_of(graph[owner]["class_type"]) else ():
+                    models_in_use.update([made.model] if _is_model(made) else ())
+                    self.text_encoders.update([made.cond_stage_model] if hasattr(made, "cond_stage_model") else ())
+            except Exception as error:
+                raise _Stop(_blamed(graph, owner, error)) from error
+            return result
+
+        try:
+            with self._in_charge(), patch.object(execution, "get_output_data", watched):
+                wait_for(self.executor.execute_async(graph, "fewstep", {}, [key]))
+        except _Stop as stop:
+            if isinstance(stop.args[0], Exception):
+                raise stop.args[0] from stop.__cause__
+            return stop.args[0]
+        failures = [data["exception_message"] for event, data in self.executor.status_messages if "error" in event]
+        reason = failures[0] if failures else "It samples in its own way, or not at all. Use KSampler in its place."
+        raise FewStepError(f"{label(graph, key)} never reached ComfyUI's sampler. {reason}", node=key)
+
+    @contextmanager
+    def _in_charge(self) -> Iterator[None]:
+        find, list_files = folder_paths.get_full_path, folder_paths.get_filename_list
+        choose_dtype = comfy.model_management.unet_dtype
+
+        def found(kind: str, name: str) -> str | None:
+            path = name if name in self.typed_files.get(kind, ()) else find(kind, name)
+            if path and get_executing_context():
+                self.files[name] = Path(path)
+                self._just_read |= {name: Path(path)} if kind == "loras" else {}
+            return path
+
+        def stored_as(*args: Any, **kwargs: Any) -> torch.dtype:
+            usual = choose_dtype(*args, **kwargs)
+            return usual if usual.itemsize == 1 else compute_dtype(self.precision, usual)
+
+        with ExitStack() as patches:
+            for owner, name, stand_in in (
+                (folder_paths, "get_full_path", found),
+                (folder_paths, "get_filename_list", lambda kind: list_files(kind) + self.typed_files.get(kind, [])),
+                (comfy.model_management, "unet_dtype", stored_as),
+                # Weights that were loaded in inference mode cannot be trained through.
+                (torch, "inference_mode", lambda mode=True: torch.set_grad_enabled(not mode)),
+                (Call, "functions", self.functions),
+            ):
+                patches.enter_context(patch.object(owner, name, stand_in))
+            # Whatever a node asks for, torch reads only tensors from a pickle.
+            patches.enter_context(patch.dict(os.environ, TORCH_FORCE_WEIGHTS_ONLY_LOAD="1"))
+            yield
+
+    def _inspect(self, key: str, inputs: Any, outputs: Any, reports: list[str]) -> None:
+        """Notes what a node did to the model, and stops where ComfyUI would only log and go on."""
+        before, after = (
+            next((part[0] for part in parts if isinstance(part, list) and part and _is_model(part[0])), None)
+            for parts in (inputs.values(), outputs)
+        )
+        if after is None:
+            return
+        # Sound files lack a few buffers and unused norms. A matrix that is not loaded stays raw memory.
+        reported = {name for text in reports if "missing" in text for name in re.findall(r"'(.+?)'", text)}
+        weights = after.model.diffusion_model.named_parameters() if reported else ()
+        if missing := [name for name, weight in weights if name in reported and weight.ndim > 1]:
+            raise FewStepError(f"its file lacks {len(missing)} weights, such as {missing[0]}. {WHOLE_FILE}")
+        if before is not None:
+            self.patches[key] = [name for name, value in _options(after).items() if _options(before).get(name) != value]
+        if self._just_read:
+            self.loras[key] = _added_loras(before.patches if before else {}, after, self._just_read, inputs)
+
+
+def _as_text(value: Any) -> tuple[str]:
+    return (json.dumps(value, indent=4, ensure_ascii=False) if isinstance(value, dict | list) else str(value),)
+
+
+def _is_model(value: Any) -> bool:
+    return isinstance(value, ModelPatcher) and hasattr(value.model, "diffusion_model")
+
+
+def _options(patcher: Any) -> dict[str, Any]:
+    """In a form that a clone's copy compares equal in."""
+    options = patcher.model_options | patcher.model_options["transformer_options"] | patcher.wrappers
+    options |= dict.fromkeys(patcher.object_patches.keys() - {"model_sampling"}, "replaced")
+    return {name: re.sub("0x[0-9a-fA-F]+", "", str(value)) for name, value in options.items()}
+
+
+def _added_loras(before: dict[str, Any], after: Any, files: dict[str, Path], inputs: Any) -> dict[str, float]:
+    shapes = {name: weight.shape for name, weight in after.model.named_parameters()}
+    added = [(key, each) for key, own in after.patches.items() for each in own[len(before.get(key, ())) :]]
+    names, path = ", ".join(path.name for path in files.values()), next(iter(files.values()))
+    is_readable = path.suffix == ".safetensors"
+    if is_readable and '"shortcut"' in read_metadata(path).get("fewstep", ""):
+        raise FewStepError(f"{names} is a Shortcut adapter, which is no plain LoRA. Take it out of the teacher.")
+    for key, (_, change, _, window, _) in added:
+        if (
+            getattr(change, "name", None) == "lora"
+            and not window
+            and not any(p is not None for p in change.weights[3:])
+        ):
+            up, down = change.weights[:2]
+            if key in shapes and len(up) * down[0].numel() != shapes[key].numel():
+                raise FewStepError(f"{names} was made for a model of another size. Take it out of the teacher.")
+    is_for_model = "model" in inputs and "clip" not in inputs
+    is_for_model = is_for_model or (is_readable and any(map(MODEL_KEY.match, tensor_names(path))))
+    if is_for_model and not added and inputs.get("strength_model") != [0] and not after.injections:
+        raise FewStepError(f"{names} fits no layer of this model. Take it out of the teacher.")
+    strengths = list(dict.fromkeys(each[0] for _, each in added))
+    return {name: strengths[min(number, len(strengths) - 1)] for number, name in enumerate(files) if strengths}
+
+
+def _blamed(graph: Graph, key: str, error: Exception) -> Exception:
+    if isinstance(error, torch.OutOfMemoryError | MemoryError):
+        return error
+    if isinstance(error, FewStepError) and key.startswith("fewstep"):
+        return error
+    cause = str(error) if isinstance(error, FewStepError) else f"it failed ({type(error).__name__}: {error})."
+    return FewStepError(f"{label(graph, key)}: {cause}", node=key)
+
+
+def _explain(graph: Graph, key: str, error: dict[str, Any]) -> str:
+    name = error.get("extra_info", {}).get("input_name")
+    if error["type"] == "value_not_in_list":
+        return f"this ComfyUI has no {str(graph[key]['inputs'].get(name))[:200]!r} for its {name}."
+    return f"{error['message']}: {error['details'][:200]}."
+
+
+@contextmanager
+def _quietly(start: str, level: int = logging.WARNING) -> Iterator[list[str]]:
+    """Keeps ComfyUI's messages that begin so out of the log. Its loaders have no other way to report."""
+    captured: list[str] = []
+
+    def passes(record: logging.LogRecord) -> bool:
+        if is_wanted := record.levelno == level and re.match(start, record.getMessage()):
+            captured.append(record.getMessage())
+        return not is_wanted
+
+    logging.root.addFilter(passes)
+    try:
+        yield captured
+    finally:
+        logging.root.removeFilter(passes)

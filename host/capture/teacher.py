@@ -1,0 +1,223 @@
+"""The teacher: what reaches the user's sampler, for the graph's own prompt and for any other."""
+
+import copy
+import gc
+import math
+import zlib
+from collections import Counter
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import comfy.model_management
+import comfy.samplers
+import folder_paths
+from torch import Tensor
+
+from ...errors import FewStepError
+from ...graph_file import Graph
+from ..models.example import GUIDER_PATCHES, Example, decoded
+from ..models.families import Family, family_of
+from ..models.loading import find_file, quick_digest, unload_from_card
+from ..models.paper import PaperModel, at_finest_steps
+from .accelerators import choices, is_few_step, levels_of, unaccelerated, was_skipped
+from .choice import guider_of
+from .completing import complete, is_sized
+from .graph import digest, feeding, is_link, label, upstream
+from .own_nodes import CALL
+from .pictures import FUNCTION, Pictures, PictureSource
+from .prompt_inputs import Place, choose_prompt, probe
+from .reading import Reading, read_source
+from .shorthand import Source
+
+Size = tuple[int, int]
+SEEDS, SIZES = ("seed", "noise_seed"), ("width", "height", "length")
+# What a sampler node is told, apart from its teacher.
+SAMPLING = {"steps", "sampler", "sampler_name", "scheduler", "sigmas", "noise", "latent_image"}
+
+
+class Teacher:
+    """Holds the text encoder until `close`. The model, the VAE and the graph's own Example stay."""
+
+    def __init__(self, source: Source) -> None:
+        reading = read_source(source)
+        self.source, self.graph, self.notes = source, reading.build.graph, reading.notes
+        self._runner, self._loads, self._pictures = reading.build.runner, reading.pictures, PictureSource()
+        self._runner.functions[FUNCTION] = self._pictures
+        self.is_users_graph, self._is_unaccelerated = reading.sampler is not None, False
+        self.has_own_picture = bool(self._loads) and self.graph[self._loads[0]]["class_type"] != CALL
+        self.sampler, self.task, family = complete(reading)
+        self._in_model = feeding(self.graph, guider_of(self.graph, self.sampler), {"model"})
+        self.vae = self._runner.value(self.graph, reading.ends["vae"])
+        self.own = self._capture(self.graph)
+        self.family: Family = family or family_of(self.patcher)
+        self._find_prompts(reading)
+        self._settle_accelerators(reading.skipped)
+        self.size = self._own_size()
+        self.files = dict(self._runner.files)
+        self.patch_nodes = {key: names for key, names in self._runner.patches.items() if names and key in self.graph}
+
+    @property
+    def patcher(self) -> Any:
+        return self.own.guider.model_patcher
+
+    @property
+    def levels(self) -> Tensor:
+        return levels_of(self.own).float()
+
+    @property
+    def is_distilled(self) -> bool:
+        return is_few_step(self.own)
+
+    @property
+    def adds_noise(self) -> bool:
+        """Whether it is distilled, and its sampler draws all of each step's noise anew."""
+        function = getattr(self.own.sampler, "sampler_function", None)
+        return self.is_distilled and getattr(function, "__name__", "") in ("sample_lcm", "sample_flash")
+
+    @property
+    def distilled(self) -> dict[str, str]:
+        """The guider patches that a student learns, and the classes of the nodes that set each."""
+        nodes = self.patch_nodes.items()
+        setters = {
+            name: [self.graph[key]["class_type"] for key, own in nodes if name in own] for name in GUIDER_PATCHES
+        }
+        return {name: ", ".join(kinds) for name, kinds in setters.items() if self.own.guider.model_options.get(name)}
+
+    def example(self, prompt: str, size: Size | None = None, pictures: Pictures | None = None) -> Example:
+        """An empty prompt beside a picture is the graph's own."""
+        if prompt.strip() and not self.family.takes_prompts:
+            raise FewStepError(f"The {self.family.name} model takes no prompt, but was given {prompt[:80]!r}.")
+        graph = copy.deepcopy(self.graph)
+        for place in self.prompt_inputs if prompt or not pictures else ():
+            place.write(graph, prompt)
+        seed = zlib.crc32(prompt.encode(errors="replace"), self._pictures.show(graph, self._loads, pictures or {}))
+        for key in graph.keys() - self._in_model:
+            inputs = graph[key]["inputs"]
+            # A pass before this one would otherwise start every example from the same noise.
+            inputs.update(dict.fromkeys(inputs.keys() & SEEDS, seed))
+            if size and size != self.size and is_sized(graph, key):
+                inputs.update(width=size[0], height=size[1])
+        example = self._capture(graph)
+        if size and size != self.size and not pictures and example.latent.shape == self.own.latent.shape:
+            example = self._resized(example, size)
+        return example
+
+    def digest(self, of_examples: bool = False) -> str:
+        """Whatever the seed, the prompt and the files' names. Only that of its examples covers their size and steps."""
+        holders = {self.sampler, guider_of(self.graph, self.sampler)}
+
+        def ignored(key: str, name: str) -> bool:
+            is_default = name in ("cfg", "guidance") and not self.is_users_graph
+            is_free = is_default or name in SIZES or (key in holders and name in SAMPLING)
+            return name.endswith("seed") or (key, name) in self.prompt_inputs or (is_free and not of_examples)
+
+        contents = {name: quick_digest(path) for name, path in self.files.items()}
+        teacher = digest(self.graph, self.sampler, ignored, contents)
+        if not of_examples:
+            return teacher
+        # What is stored leans on the graph's own prompt and picture, and any prompt may name an embedding.
+        folders = folder_paths.get_folder_paths("embeddings")
+        files = [path for folder in folders for path in sorted(Path(folder).rglob("*")) if path.is_file()]
+        pictures = (self.graph[key]["inputs"].get("image") for key in self._loads)
+        files += [Path(folder_paths.get_annotated_filepath(name)) for name in pictures if isinstance(name, str)]
+        stamps = [(path.name, path.stat().st_size, path.stat().st_mtime_ns) for path in files]
+        return repr((teacher, stamps, [place.read(self.graph) for place in self.prompt_inputs], self.own.guidance))
+
+    def decode(self, samples: Any) -> Tensor:
+        """8-bit pictures as (rows, height, width, 3), from what a sampler returns. Of a video, the middle frame."""
+        frames = decoded(self.vae, samples)
+        return frames[:, frames.shape[1] // 2]
+
+    def close(self) -> None:
+        unload_from_card()
+        encoders = vars(self).pop("_runner").text_encoders
+        gc.collect()
+        for kept_by_a_pack in encoders:
+            kept_by_a_pack.to("meta")
+        comfy.model_management.soft_empty_cache()
+
+    def _capture(self, graph: Graph) -> Example:
+        example = self._runner.example(graph, self.sampler)
+        function = getattr(getattr(example.sampler, "sampler_function", None), "__name__", "")
+        count = len(example.latent.unbind()[0] if example.latent.is_nested else example.latent)
+        problems = {
+            "it takes no step. Raise its denoise or steps": len(example.sigmas) < 2,
+            "its cfg is not from 1 to 30": not 1 <= example.cfg <= 30,
+            f"it gets {count} latents at once. Set skip to the node that makes the batch": count > 1,
+            "it has no positive prompt": "positive" not in example.guider.original_conds,
+            "it draws a video piece by piece, which no adapter can shorten": "ar_video" in function,
+            "a cfg_pp sampler's cfg is no ordinary one. Set guidance to the cfg that you would use with euler": (
+                "cfg_pp" in function and example.cfg > 1 and not self.source.guidance
+            ),
+        }
+        if found := [text for text, applies in problems.items() if applies]:
+            raise FewStepError(f"{label(graph, self.sampler)}: {'; '.join(found)}.", node=self.sampler)
+        if isinstance(example.guider.model_patcher.model, PaperModel):
+            example = at_finest_steps(example)
+        elif self._is_unaccelerated:
+            example = unaccelerated(example, self.family)
+        low, high = self.source.guidance or (0, math.inf)
+        return example if low <= example.guidance <= high else example.at_guidance((low + high) / 2)
+
+    def _resized(self, example: Example, size: Size) -> Example:
+        """Its size is typed under another name, or reaches the model too."""
+        if example.latent.is_nested or example.latent.any() or example.mask is not None:
+            return example
+        width, height = (side // self.vae.spacial_compression_encode() for side in size)
+        return replace(example, latent=example.latent.new_zeros(*example.latent.shape[:-2], height, width))
+
+    def _find_prompts(self, reading: Reading) -> None:
+        negative = self.source.negative_prompt if reading.sampler else None
+        self.prompt_inputs: list[Place] = []
+        self.negative_prompt = self.source.negative_prompt or ""
+        if not self.family.takes_prompts:
+            return
+        before = {key: self.graph[key] for key in upstream(self.graph, [self.sampler])}
+        effects = probe(before, self.own, lambda changed: self._capture(self.graph | changed), self.family.two_prompts)
+        negatives = [place for place, sides in effects.items() if sides == {"negative"}]
+        positives = [place for place, sides in effects.items() if "positive" in sides]
+        if reading.prompt_input:
+            self.prompt_inputs = [reading.prompt_input]
+        elif positives:
+            self.prompt_inputs = choose_prompt(self.graph, reading.as_drawn, positives)
+        else:
+            self.notes.append("The graph has no prompt to vary. If it has one after all, name it in prompt_input.")
+        if len(positives) > len(self.prompt_inputs):
+            self.notes.append(f"Prompts go into {label(self.graph, self.prompt_inputs[0].node)}; other texts stay.")
+        if negative and not negatives:
+            raise FewStepError("negative_prompt: this graph reads none. Remove the key.", key="negative_prompt")
+        if negative is not None:
+            for place in negatives:
+                place.write(self.graph, negative)
+            self.own = self._capture(self.graph)
+        if negatives and self.own.cfg > 1:
+            self.negative_prompt = negatives[0].read(self.graph)
+
+    def _settle_accelerators(self, skipped: list[str]) -> None:
+        runner, start = self._runner, find_file("init", self.source.init, "loras") if self.source.init else None
+        loras: Counter[str] = Counter()
+        for key in filter(self._in_model.__contains__, runner.loras):
+            loras.update(runner.loras[key])
+        self.loras = {runner.files[name].name: strength for name, strength in loras.items()}
+        is_typed = {runner.files[name]: name in runner.typed_files.get("loras", ()) for name in loras}
+        self.notes += choices(is_typed, start, self.is_distilled)
+        if self.is_distilled and was_skipped(skipped, start):
+            self._is_unaccelerated = True
+            self.own = self._capture(self.graph)
+            self.notes.append(
+                f"Without its accelerator the teacher takes {Family.steps} steps, at guidance {self.own.guidance:g}."
+            )
+
+    def _own_size(self) -> Size:
+        """Of the pictures that the graph takes, or else of those that it makes."""
+        if self.has_own_picture:
+            height, width = self._runner.value(self.graph, [self._loads[0], 0]).shape[1:3]
+            return max(16, min(4096, width // 8 * 8)), max(16, min(4096, height // 8 * 8))
+        sized = [node["inputs"] for key, node in self.graph.items() if is_sized(self.graph, key)]
+        if self.task != "text" and sized and not any(is_link(sized[0][side]) for side in SIZES[:2]):
+            # A task has put a blank picture in the place of this latent.
+            return sized[0]["width"], sized[0]["height"]
+        latent = self.own.latent.unbind()[0] if self.own.latent.is_nested else self.own.latent
+        height, width = (side * self.vae.spacial_compression_encode() for side in latent.shape[-2:])
+        return width, height

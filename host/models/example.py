@@ -1,0 +1,87 @@
+"""What ComfyUI hands to a sampler for one prompt or picture."""
+
+import copy
+from dataclasses import dataclass, replace
+from typing import Any
+
+import comfy.model_patcher
+import comfy.samplers
+import torch
+from torch import Tensor
+
+# Where nodes such as CFGNorm, PAG and RescaleCFG change how the prompt and the negative are combined.
+GUIDER_PATCHES = (
+    "sampler_cfg_function",
+    "sampler_pre_cfg_function",
+    "sampler_post_cfg_function",
+    "sampler_calc_cond_batch_function",
+)
+
+
+@dataclass(frozen=True)
+class Example:
+    """The arguments of `CFGGuider.sample`, for one picture, without the noise."""
+
+    guider: Any
+    """Holds the model, the conditioning and any cfg."""
+    latent: Any
+    """A batch of one. Video with sound is one of ComfyUI's nested tensors."""
+    mask: Any
+    sampler: Any
+    sigmas: Tensor
+    adds_noise: bool = True
+    """False for a pass that goes on from another's unfinished latent."""
+
+    @property
+    def embedded_guidance(self) -> float | None:
+        """For a model such as Flux dev, which takes its guidance as an input."""
+        if not self.guider.model_patcher.model.model_config.unet_config.get("guidance_embed"):
+            return None
+        return self.guider.original_conds["positive"][0].get("guidance", 3.5)
+
+    @property
+    def has_one_scale(self) -> bool:
+        return type(self.guider).set_cfg is comfy.samplers.CFGGuider.set_cfg
+
+    @property
+    def cfg(self) -> float:
+        """The highest, for a guider that has one for each step."""
+        return max(self.guider.cfg) if isinstance(self.guider.cfg, list | tuple) else self.guider.cfg
+
+    @property
+    def guidance(self) -> float:
+        """What a student's slider stands for. 1 if the guider has several scales, which then stay as they are."""
+        return self.embedded_guidance or (self.guider.cfg if self.has_one_scale else 1.0)
+
+    def at_guidance(self, guidance: float) -> "Example":
+        guider = copy.copy(self.guider)
+        if self.embedded_guidance is not None:
+            conds = guider.original_conds.items()
+            guider.original_conds = {name: [cond | {"guidance": guidance} for cond in own] for name, own in conds}
+        elif self.has_one_scale and "negative" in guider.original_conds:
+            guider.cfg = guidance
+        return replace(self, guider=guider)
+
+    def on(self, patcher: Any) -> "Example":
+        """The same guider around a clone of its model that has other patches."""
+        guider = copy.copy(self.guider)
+        guider.model_patcher, guider.model_options = patcher, patcher.model_options
+        return replace(self, guider=guider)
+
+    def unguided(self, patcher: Any) -> "Example":
+        """As a student gets it: every input, and none of the guider's work, which it has learnt."""
+        patcher = patcher.clone()
+        patcher.model_options = comfy.model_patcher.create_model_options_clone(self.guider.model_options)
+        for name in (*GUIDER_PATCHES, "disable_cfg1_optimization"):
+            patcher.model_options.pop(name, None)
+        guider = comfy.samplers.CFGGuider(patcher)
+        guider.original_conds = {"positive": self.guider.original_conds["positive"]}
+        return replace(self, guider=guider)
+
+
+@torch.no_grad()
+def decoded(vae: Any, samples: Any) -> Tensor:
+    """What a sampler returned, in 8 bits, as (rows, frames, height, width, 3). Of a video with sound, the video."""
+    pictures = vae.decode((samples.unbind()[0] if samples.is_nested else samples).float())[..., :3]
+    frames = pictures if pictures.ndim == 5 else pictures[:, None]
+    return (frames.float().cpu().clamp(0, 1) * 255).round().byte()

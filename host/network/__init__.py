@@ -1,0 +1,1 @@
+"""Any of ComfyUI's models as a network that can be trained."""

@@ -1,0 +1,102 @@
+"""Runs a network's blocks: fetched if they are offloaded, and recomputed in the backward pass."""
+
+import copy
+from collections.abc import Callable, Sequence
+from contextlib import nullcontext
+from functools import partial
+from itertools import count
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.autograd.graph import saved_tensors_hooks
+
+from .backprop import Kept
+from .offload import Offloader
+from .roles import LoraRoles, WholeModel
+
+
+def _snapshot(value: Any, copies: Callable[[Tensor], bool]) -> Any:
+    """Of the options, which later blocks write to, and of the tensors that `copies` picks."""
+    if type(value) is dict:
+        return {name: _snapshot(part, copies) for name, part in value.items()}
+    if type(value) in (list, tuple):
+        return type(value)(_snapshot(part, copies) for part in value)
+    return value.clone() if isinstance(value, Tensor) and value.is_floating_point() and copies(value) else value
+
+
+def _own_caches(args: Sequence[Any], kwargs: dict[str, Any]) -> tuple[list[Any], dict[str, Any]]:
+    """A block that found its first pass's results in a shared cache would recompute something else."""
+
+    def own(value: Any) -> Any:
+        if isinstance(value, Tensor | nn.Module) or dict not in map(type, getattr(value, "__dict__", {}).values()):
+            return value
+        vars(copied := copy.copy(value)).update(_snapshot(vars(value), lambda _: False))
+        return copied
+
+    return list(map(own, args)), {name: own(value) for name, value in kwargs.items()}
+
+
+def recomputed(compute: Callable[[], Any], copies: bool) -> Any:
+    """Saves nothing now. Torch's own checkpoint misses what a block overwrites after saving it."""
+    kept: dict[int, Kept] = {}
+    numbers = count()
+
+    def unpack(number: int) -> Tensor:
+        if number not in kept:
+            kept.clear()
+            keep = saved_tensors_hooks(lambda tensor: kept.setdefault(len(kept), Kept(tensor, copies)) and 0, _unused)
+            with torch.enable_grad(), keep:
+                compute()
+            if len(kept) != saved:
+                raise RuntimeError("A block did something else when it was recomputed.")
+        return kept.pop(number).tensor()
+
+    with saved_tensors_hooks(lambda _: next(numbers), unpack):
+        result = compute()
+    saved = next(numbers)
+    return result
+
+
+def _unused(_: Any) -> Tensor:
+    raise AssertionError("The recomputation's own graph is never differentiated.")
+
+
+class BlockRunner:
+    """Takes over each block's `forward`, and its like. Hooks on a block stay outside, and fire once."""
+
+    def __init__(
+        self, blocks: Sequence[nn.Module], roles: LoraRoles | WholeModel, offloader: Offloader, copies: bool
+    ) -> None:
+        self.roles, self.offloader, self.copies, self.checkpointing = roles, offloader, copies, True
+        self._forwards: dict[tuple[nn.Module, str], Callable[..., Any]] = {}
+        for block in blocks:
+            for name in dir(type(block)):
+                if name.startswith("forward"):
+                    self._forwards[block, name] = getattr(block, name)
+                    setattr(block, name, partial(self._run, block, name))
+
+    def compile(self) -> None:
+        """For fixed shapes, or a recomputation could meet another graph than its forward pass did."""
+        self._forwards = {key: torch.compile(forward, dynamic=False) for key, forward in self._forwards.items()}
+
+    def _run(self, block: nn.Module, name: str, /, *args: Any, **kwargs: Any) -> Any:
+        role, is_away, passes = self.roles.active, block in self.offloader.away, count()
+        # What an offloaded block saved for the backward pass would keep its weights on the card.
+        is_recomputed = torch.is_grad_enabled() and (self.checkpointing or is_away)
+        # An input may be added to after the block has run, as a ControlNet does to a UNet's skip connections.
+        given = _snapshot((args, kwargs), lambda tensor: is_recomputed and self.copies and tensor.requires_grad)
+        as_found, device = _own_caches(*given), self.offloader.device.type
+        autocast = device != "meta" and torch.is_autocast_enabled(device) and torch.get_autocast_dtype(device)
+
+        def compute() -> Any:
+            own = _own_caches(*as_found) if (is_again := next(passes) > 0) else given
+            own_args, own_kwargs = _snapshot(own, lambda _: self.copies) if is_recomputed else (args, kwargs)
+            self.roles.switch_to(role)
+            with (
+                self.offloader.fetched(block, backwards=is_again) if is_away else nullcontext(),
+                torch.autocast(device, autocast) if autocast else nullcontext(),
+            ):
+                return self._forwards[block, name](*own_args, **own_kwargs)
+
+        return recomputed(compute, self.copies) if is_recomputed else compute()

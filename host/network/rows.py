@@ -1,0 +1,195 @@
+"""An Example as ComfyUI prepares it for sampling, and the model calls that are made on it."""
+
+import copy
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property, partial
+from typing import Any
+
+import comfy.conds
+import comfy.model_patcher
+import comfy.sample
+import comfy.samplers
+import torch
+from comfy.patcher_extension import WrappersMP, add_wrapper
+from torch import Tensor
+
+from ..models.example import Example
+
+Conds = list[dict[str, Any]]
+# With any of these, a conditioning covers only part of the picture or of the schedule, or brings another network.
+UNUSUAL = {"control", "gligen", "hooks", "area", "mask", "strength", "start_percent", "end_percent"}
+
+
+def is_plain(example: Example) -> bool:
+    """Whether its guider is nothing but CFG, of a model that nothing patches."""
+    guider, patcher = example.guider, example.guider.model_patcher
+    conds = [cond for own in guider.original_conds.values() for cond in own]
+    return (
+        type(guider).predict_noise is comfy.samplers.CFGGuider.predict_noise
+        and (example.embedded_guidance is None or guider.cfg == 1)
+        and all(len(own) == 1 for own in guider.original_conds.values())
+        and not any(cond.keys() & UNUSUAL for cond in conds)
+        and guider.model_options == {"transformer_options": {}}
+        and not any(patcher.wrappers.values())
+        and patcher.object_patches.keys() <= {"model_sampling"}
+    )
+
+
+def other_models(guider: Any) -> dict[str, Any]:
+    """By attribute: those that a guider asks beside its own, as for the negative."""
+    held = {name: value for name, value in vars(guider).items() if isinstance(value, comfy.model_patcher.ModelPatcher)}
+    return {name: patcher for name, patcher in held.items() if patcher.model is not guider.model_patcher.model}
+
+
+def controls_of(conds: Conds) -> Iterator[Any]:
+    for cond in conds:
+        control = cond.get("control")
+        while control is not None:
+            yield control
+            control = control.previous_controlnet
+
+
+class Inside(comfy.samplers.Sampler):
+    """A sampler that takes no step, and lends `visit` what ComfyUI has prepared."""
+
+    def __init__(self, visit: Callable[..., None]) -> None:
+        self.visit = visit
+
+    def sample(
+        self, guider: Any, sigmas: Tensor, extra_args: Any, _callback: Any, _noise: Tensor, latent: Tensor, *rest: Any
+    ) -> Tensor:
+        self.visit(guider, extra_args["model_options"], latent, rest[0], sigmas)
+        return latent
+
+
+@torch.no_grad()
+def visit_sampler(example: Example, guider: Any, visit: Callable[..., None]) -> None:
+    noise = comfy.sample.prepare_noise(example.latent, 0)
+    guider.sample(noise, example.latent, Inside(visit), example.sigmas, example.mask, seed=0)
+
+
+@dataclass(frozen=True)
+class Row:
+    """One image's inputs. The guider is ready to be called, as it is inside a sampler."""
+
+    example: Example
+    guider: Any
+    options: dict[str, Any]
+    latent: Tensor
+    """In the model's own scale, and packed if it has several parts."""
+    mask: Tensor | None
+    sigmas: Tensor
+    shapes: Any
+    shares_passes: bool
+    side: str = "positive"
+
+    @classmethod
+    def of(cls, example: Example, shares_passes: bool) -> "Row":
+        """The trainer has placed the weights, so ComfyUI is kept from loading any."""
+        found: list[Any] = []
+        guider = copy.copy(example.guider)
+        guider.model_options = options = comfy.model_patcher.create_model_options_clone(guider.model_options)
+        guider.original_conds = _with_own_controls(guider.original_conds)
+        others = {name: patcher.clone() for name, patcher in other_models(guider).items()}
+        vars(guider).update(others)
+        for each in (options, *(patcher.model_options for patcher in others.values())):
+            add_wrapper(WrappersMP.PREPARE_SAMPLING, _load_nothing, each, is_model_options=True)
+
+        def keep(prepared: Any, *rest: Any) -> None:
+            found.extend((copy.copy(prepared), *rest, getattr(prepared.inner_model, "latent_shapes", None)))
+
+        visit_sampler(example, guider, keep)
+        return cls(example, *found, shares_passes and example.mask is None)  # type: ignore[call-arg]
+
+    @cached_property
+    def negative(self) -> "Row":
+        return replace(self, side="negative")
+
+    @cached_property
+    def signature(self) -> Hashable:
+        """Equal for rows that can share a pass. Padding prompts to one length would change the result."""
+        if not self.shares_passes:
+            return None
+        [cond] = self.guider.conds[self.side]
+        return tuple((name, _shape_of(value.cond)) for name, value in cond["model_conds"].items())
+
+    def guided(self, guidance: float) -> Any:
+        """The user's guider with its one scale at `guidance`, as a function of x and sigma."""
+        guider = copy.copy(self.guider)
+        for patcher in other_models(guider).values():
+            patcher.model.current_patcher = patcher
+        if self.example.embedded_guidance is not None:
+            guider.conds = {side: _at_guidance(own, torch.tensor([guidance])) for side, own in guider.conds.items()}
+        else:
+            guider.cfg = self.example.at_guidance(guidance).guider.cfg
+        return guider
+
+    def masked(self, denoise: Any, x: Tensor, sigma: Tensor, noise: Tensor | None, options: dict[str, Any]) -> Tensor:
+        """Calls `denoise` as ComfyUI's samplers do, which keep the latent outside any mask."""
+        inpaint = comfy.samplers.KSamplerX0Inpaint(denoise, self.sigmas)
+        inpaint.latent_image, inpaint.noise = self.latent, noise
+        return inpaint(x, sigma, self.mask, options, 0)
+
+
+class Unguided:
+    """One pass over some rows. It keeps ControlNets and attention patches, and none of the guider's work."""
+
+    def __init__(self, rows: Sequence[Row], guidance: Tensor | None) -> None:
+        first = rows[0]
+        self.inner_model, self.conds = first.guider.inner_model, first.guider.conds[first.side]
+        if len(rows) > 1:
+            each = [row.guider.conds[row.side][0]["model_conds"] for row in rows]
+            joined = {
+                name: cond._copy_with(cond.concat([own[name] for own in each[1:]])) for name, cond in each[0].items()
+            }
+            self.conds = [self.conds[0] | {"model_conds": joined}]
+        if guidance is not None and first.example.embedded_guidance is not None:
+            self.conds = _at_guidance(self.conds, guidance)
+
+    def __call__(self, x: Tensor, sigma: Tensor, model_options: dict[str, Any], seed: int) -> Tensor:
+        return comfy.samplers.calc_cond_batch(self.inner_model, [self.conds], x, sigma, model_options)[0]
+
+
+def _load_nothing(_executor: Any, patcher: Any, _shape: Any, conds: Any, **_: Any) -> tuple[Any, Any, list[Any]]:
+    return patcher.model, conds, []
+
+
+def _at_guidance(conds: Conds, guidance: Tensor) -> Conds:
+    return [
+        cond | {"model_conds": cond["model_conds"] | {"guidance": comfy.conds.CONDRegular(guidance)}} for cond in conds
+    ]
+
+
+def _with_own_controls(conds: dict[str, Conds]) -> dict[str, Conds]:
+    """A ControlNet keeps the first hint that it sees, so each row gets a copy, which is never set up or cleared."""
+    copies: dict[Any, Any] = {None: None}
+    for control in reversed([control for own in conds.values() for control in controls_of(own)]):
+        if control not in copies:
+            copies[control] = own = copy.copy(control)
+            own.previous_controlnet = copies[control.previous_controlnet]
+            own.pre_run = own.cleanup = lambda *_: None
+            own.get_control = partial(_control_signal, own.get_control)
+            own.control_merge = partial(_merge_copies, own.control_merge)
+    return {
+        side: [cond | {"control": copies[cond["control"]]} if "control" in cond else cond for cond in own]
+        for side, own in conds.items()
+    }
+
+
+def _control_signal(get_control: Any, x: Tensor, *args: Any, **kwargs: Any) -> Any:
+    """No gradient goes through it to the picture. One that borrows the model's layers passes theirs."""
+    with torch.set_grad_enabled(torch.is_grad_enabled() and not x.requires_grad):
+        return get_control(x, *args, **kwargs)
+
+
+def _merge_copies(merge: Any, signals: dict[str, Any], *rest: Any, **options: Any) -> Any:
+    """ComfyUI scales them in place, which autograd forbids on some views."""
+    copies = {name: [part if part is None else part.clone() for part in own] for name, own in signals.items()}
+    return merge(copies, *rest, **options)
+
+
+def _shape_of(value: Any) -> Hashable:
+    if isinstance(value, list | tuple):
+        return tuple(map(_shape_of, value))
+    return value.shape if isinstance(value, Tensor) else value if isinstance(value, Hashable) else id(value)

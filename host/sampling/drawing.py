@@ -1,0 +1,125 @@
+"""Draws Examples on ComfyUI's own samplers: as the user would, with a plain sampler, or with an adapter."""
+
+import time
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import lru_cache, partial
+from itertools import cycle, islice
+from pathlib import Path
+from typing import Any
+
+import comfy.nested_tensor
+import comfy.samplers
+import torch
+from torch import Tensor
+
+from ...adapter_file import read_adapter_info, read_weights
+from ...evaluation.judge import Drawn, Way
+from ..models.example import Example, decoded
+from ..models.lora_keys import lora_patches
+from .adapters import apply_adapter, loaded_adapter
+from .samplers import plan_for_adapter
+from .solvers import EULER, Solver, denoise_of, own_solver, plain_solvers
+
+# As many as one picture of 1024x1024 has.
+CELLS_PER_BATCH = 128 * 128
+WARMING_STEPS = 4
+Prepare = Callable[[Example], Example]
+
+
+@dataclass(frozen=True)
+class Easel:
+    """The pictures take the prompts in turn. Prompt i has seed + i, and its pictures are as one batch in KSampler."""
+
+    captions: Sequence[str]
+    example: Callable[[int], Example]
+    """Of the prompt with this number."""
+    vae: Any
+    seed: int
+
+    def first_captions(self, count: int) -> list[str]:
+        return list(islice(cycle(self.captions), count))
+
+    def own(self, name: str = "Your settings") -> Way:
+        return self._way(name, len(self.example(0).sigmas) - 1, lambda example: example)
+
+    def solver(self, solver: Solver, steps: int, name: str = "No adapter") -> Way:
+        return self._way(name, steps, lambda example: solver.applied(example, steps), str(solver))
+
+    def plain(self, steps: int, name: str = "No adapter") -> list[Way]:
+        return [self.solver(solver, steps, name) for solver in plain_solvers(self.example(0), steps)]
+
+    def adapter(self, path: Path, counts: Sequence[int], name: str) -> list[Way]:
+        """A way for each number of steps. A file that does not fit is refused here, before anything is drawn."""
+        info = read_adapter_info(path)
+
+        @lru_cache(1)
+        def patched(teacher: Any) -> Any:
+            if info and info.method != "flow":
+                return apply_adapter(teacher, path, 1.0, info.method)
+            student = teacher.clone()
+            student.add_patches(lora_patches(teacher, read_weights(path), path))
+            return student
+
+        def prepare(steps: int, example: Example) -> Example:
+            student = patched(example.guider.model_patcher)
+            if info and info.method == "flow":
+                return EULER.applied(example.on(student), steps)
+            unguided = example.on(student).unguided(student)
+            if not info:
+                return own_solver(path.name).applied(unguided, steps)
+            guidance = example.guidance if info.method == "shortcut" else None
+            denoise = denoise_of(example) if info.span[0] == 1 else 1.0
+            sampler, sigmas = plan_for_adapter(student, steps, denoise, guidance)
+            return replace(unguided, sampler=sampler, sigmas=sigmas)
+
+        settings = "" if info else f"{own_solver(path.name)}, cfg 1"
+        return [self._way(name, steps, partial(prepare, steps), settings) for steps in counts]
+
+    def _way(self, name: str, steps: int, prepare: Prepare, settings: str = "") -> Way:
+        example = prepare(self.example(0))
+        passes = 1 if example.has_one_scale and example.guider.cfg == 1 else len(example.guider.original_conds)
+        return Way(name, steps, partial(self._draw, prepare), settings, passes)
+
+    def _draw(self, prepare: Prepare, count: int) -> Iterator[Drawn]:
+        for number, caption in enumerate(self.captions[:count]):
+            own, numbers = self.example(number), range(number, count, len(self.captions))
+            example, generator = prepare(own), torch.Generator().manual_seed(self.seed + number)
+            if not number:
+                # A model's first call also loads and patches it, which is no part of its time.
+                _sample(
+                    replace(example, sigmas=example.sigmas[: WARMING_STEPS + 1]), *_start(own, 1, torch.Generator()), 0
+                )
+            size = 1 if own.latent.is_nested else max(1, CELLS_PER_BATCH // own.latent[0, 0].numel())
+            for first in range(0, len(numbers), size):
+                batch = numbers[first : first + size]
+                latent, noise = _start(own, len(batch), generator)
+                # A stock sampler that adds noise would give each batch of a prompt the same.
+                seed = self.seed + number + (0 if loaded_adapter(example.guider.model_patcher) else first << 32)
+                started = time.perf_counter()
+                latent = _sample(example, latent, noise, seed)
+                seconds = (time.perf_counter() - started) / len(batch)
+                if example.sigmas[-1] > 0:
+                    # Another pass would finish this one. What the teacher sees in it stands for that.
+                    last = torch.cat([example.sigmas[-1:], example.sigmas.new_zeros(1)])
+                    closing = replace(own, sampler=comfy.samplers.sampler_object("euler"), sigmas=last)
+                    latent = _sample(closing, latent, noise * 0, seed)
+                yield Drawn(batch, decoded(self.vae, latent), caption, seconds)
+
+
+def _start(example: Example, rows: int, generator: torch.Generator) -> tuple[Any, Any]:
+    """The latents and their noise, which is drawn a picture at a time, as for a `batch_index`."""
+
+    def noise_for(latent: Tensor) -> Tensor:
+        noise = torch.cat([torch.randn(latent.shape, generator=generator) for _ in range(rows)])
+        return (noise * example.adds_noise).to(latent.dtype)
+
+    if example.latent.is_nested:
+        return example.latent, comfy.nested_tensor.NestedTensor(list(map(noise_for, example.latent.unbind())))
+    return torch.cat([example.latent] * rows), noise_for(example.latent)
+
+
+@torch.no_grad()
+def _sample(example: Example, latent: Any, noise: Any, seed: int) -> Any:
+    result = example.guider.sample(noise, latent, example.sampler, example.sigmas, example.mask, None, True, seed)
+    return result.to("cpu")

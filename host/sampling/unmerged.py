@@ -1,0 +1,65 @@
+"""Applies a LoRA beside quantised layers, since merging it into them would round much of it away."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+
+@dataclass(frozen=True)
+class Pair:
+    down: Tensor
+    up: Tensor
+    """With the alpha and the strength in it."""
+
+
+def _loses_in_merging(layer: Any) -> bool:
+    layout = getattr(layer, "layout_type", None)
+    if layout == "TensorWiseINT8Layout":
+        # ComfyUI runs some INT8 MLPs' second layers without their hooks.
+        return layer.in_features <= layer.out_features
+    # GGUF's own pack never merges.
+    return not hasattr(layer.weight, "tensor_type") and (layout is not None or layer.weight.dtype.itemsize == 1)
+
+
+def take_unmerged(patcher: Any, patches: dict[Any, Any], strength: float) -> dict[str, Pair]:
+    """Removes from `patches` those that should not be merged, and returns them by their layers' names."""
+    pairs = {}
+    for key, patch in list(patches.items()):
+        if isinstance(key, str) and getattr(patch, "name", None) == "lora":
+            name, (up, down, alpha, *_) = key.removesuffix(".weight"), patch.weights
+            layer = patcher.model.get_submodule(name)
+            if down.ndim == (4 if isinstance(layer, nn.Conv2d) else 2) == layer.weight.ndim and _loses_in_merging(
+                layer
+            ):
+                pairs[name] = Pair(down, up.float() * (strength * alpha / len(down)))
+                del patches[key]
+    return pairs
+
+
+def on_device(pairs: dict[str, Pair], device: torch.device, dtype: torch.dtype) -> dict[str, Pair]:
+    return {name: Pair(pair.down.to(device, dtype), pair.up.to(device, dtype)) for name, pair in pairs.items()}
+
+
+def _add(pair: Pair, layer: Any, inputs: tuple[Tensor, ...], output: Tensor) -> Tensor:
+    x, down, up = inputs[0].to(output.dtype), pair.down.to(output), pair.up.to(output)
+    if down.ndim == 2:
+        # In place, which saves a pass over the output.
+        return output.reshape(-1, len(up)).addmm_(x.reshape(-1, x.shape[-1]) @ down.T, up.T).view(output.shape)
+    return output + functional.conv2d(functional.conv2d(x, down, None, layer.stride, layer.padding), up)
+
+
+@contextmanager
+def applied(model: nn.Module, pairs: dict[str, Pair]) -> Iterator[None]:
+    """For one call, since all clones share the model."""
+    hooks = [model.get_submodule(name).register_forward_hook(partial(_add, pair)) for name, pair in pairs.items()]
+    try:
+        yield
+    finally:
+        for hook in hooks:
+            hook.remove()

@@ -1,1 +1,0 @@
-"""The denoiser, its LoRA roles and conditioning, and a run from start to end."""

@@ -1,0 +1,70 @@
+"""Shows the updates: a bar, previews, and TensorBoard's log where that is installed. None can end the run."""
+
+import logging
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from importlib.util import find_spec
+from typing import Any
+
+import numpy as np
+from PIL import Image
+
+from ..progress import Bar
+from ..training.config import Config
+from .folder import RunFolder
+
+log = logging.getLogger("fewstep")
+
+
+class Monitor:
+    def __init__(self, folder: RunFolder, config: Config, step: int, preview: Callable[[], Image.Image]) -> None:
+        self.folder, self.config, self.step, self.preview = folder, config, step, preview
+        self.failed: set[str] = set()
+        self.bar = Bar(desc="Training", total=config.steps, initial=step, unit="step", smoothing=0.02, mininterval=1)
+        self.board: Any = None
+        if find_spec("tensorboard"):
+            with self._surviving("The TensorBoard log"):
+                from torch.utils.tensorboard import SummaryWriter
+
+                # A killed run logged steps past its last save. They are dropped, since they happen again.
+                self.board = SummaryWriter(str(folder.tensorboard), purge_step=step + 1)
+
+    def __enter__(self) -> "Monitor":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        with self._surviving("The progress bar"):
+            self.bar.close()
+        self._on_board("close")
+
+    def after_update(self, losses: dict[str, float]) -> None:
+        self.step += 1
+        self.bar.set_postfix({name: f"{loss:.4f}" for name, loss in losses.items() if "gradient" not in name}, False)
+        self.bar.update()
+        for name, value in losses.items():
+            self._on_board("add_scalar", name, value, self.step)
+        if self.config.preview_every and self.step % self.config.preview_every == 0:
+            with self._surviving("A preview"):
+                picture = self.preview()
+                with self.folder.writing(self.folder.preview(self.step)) as scratch:
+                    picture.save(scratch, "PNG")
+                self._on_board("add_image", "preview", np.array(picture), self.step, dataformats="HWC")
+
+    def _on_board(self, method: str, *values: Any, **options: Any) -> None:
+        # A writer that has failed is dropped: its thread is dead, and its queue would fill up and block.
+        board, self.board = self.board, None
+        if board is not None:
+            with self._surviving("The TensorBoard log"):
+                getattr(board, method)(*values, **options)
+                self.board = board
+
+    @contextmanager
+    def _surviving(self, what: str) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            if what not in self.failed:
+                self.failed.add(what)
+                log.warning(
+                    "%s failed at step %d, and training goes on. %s", what, self.step, str(error) or repr(error)
+                )

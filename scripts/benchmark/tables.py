@@ -1,0 +1,109 @@
+"""Turns the studies' results into the tables and the picture of docs/benchmark.md."""
+
+from typing import Any
+
+import torch
+from fewstep.evaluation.pictures import comparison_picture, steps_label
+from pack import ROOT
+
+from .common import rewrite, table
+from .scoring import Score
+from .studies import RIVALS
+
+Results = dict[str, Any]
+MEASURES = ["KID", "Grey levels", "Contrast"]
+
+
+def _cells(*seeds: Score, keeps_picture: bool = True) -> list[str]:
+    kids = " / ".join("{:.2f} ± {:.2f}".format(*score["kid"]) for score in seeds)
+    greys = " / ".join(f"{score['grey']:.1f}" for score in seeds) if keeps_picture else ""
+    return [kids, greys, " / ".join(f"{score['contrast']:+.1%}" for score in seeds)]
+
+
+def _rows(name: str, *seeds: Results | None, keeps_picture: bool = True) -> list[list[str]]:
+    runs = [run for run in seeds if run]
+    return [
+        [name, steps, *_cells(*(run["scores"][steps] for run in runs), keeps_picture=keeps_picture)]
+        for steps in (runs[0]["scores"] if runs else ())
+    ]
+
+
+def headline(results: Results) -> str:
+    teacher = results["teacher"]["scores"]
+    rows = [["Teacher: ipndm, beta", "24", *_cells(teacher["24"])]]
+    rows += [[f"Rival: {solver}", str(calls), *_cells(teacher[str(calls)])] for calls, solver in RIVALS.items()]
+    rows += _rows("Shortcut", results["cifar10_shortcut"], results.get("shortcut_seed_1"))
+    rows += _rows("Flash", results["cifar10_flash"], results.get("flash_seed_1"), keeps_picture=False)
+    for scheduler, score in results["cifar10_flash"]["stock"].items():
+        rows.append([f"Flash in Load LoRA: lcm, {scheduler}", "4", *_cells(score, keeps_picture=False)])
+    return table(["Sampler", "Calls", *MEASURES], rows)
+
+
+def settings(results: Results) -> str:
+    rows = _rows("Shortcut, `steps: 240`", results["short_seed_0"], results.get("short_seed_1"))
+    rows += _rows("Shortcut, `for_steps: 1`", results.get("one_step"))
+    rows += _rows("Shortcut, `for_steps: [2, 4]`", results.get("two_steps"))
+    rows += _rows("LCM-LoRA", results.get("lcm"), keeps_picture=False)
+    return table(["Run", "Calls", *MEASURES], rows)
+
+
+def rates(results: Results) -> str:
+    runs = {"0.0001": "rate_low", "0.0003, the default": "short_seed_0", "0.01": "rate_high", "`lr: 1e-3`": "rate_set"}
+    rows = [[first, f"{results[run]['rate']:.2g}", *_cells(results[run]["scores"]["4"])] for first, run in runs.items()]
+    return table(["First rate", "Rate found", *MEASURES], rows)
+
+
+def fashion(results: Results) -> str:
+    slider = results["slider"]
+    ways = {"Teacher, Euler with CFG": slider["euler"]}
+    ways |= {f"Shortcut, guidance {scale}": scores for scale, scores in slider["slider"].items()}
+    ways |= {"Flash": results["fashion_flash"]["scores"]}
+    ways |= {f"`{name}`": results[name]["scores"] for name in ("demo_shortcut", "demo_flash")}
+
+    def cell(name: str, score: Score | None) -> str:
+        if not score:
+            return ""
+        return f"{score['kid'][0]:.1f}" + ("" if "flash" in name.lower() else f" ({score['grey']:.1f})")
+
+    counts = list(slider["euler"])
+    return table(["Steps", *counts], [[name, *(cell(name, way.get(n)) for n in counts)] for name, way in ways.items()])
+
+
+def repair(results: Results) -> str:
+    names = {"lcm": "The base model's LCM-LoRA"}
+    for method in ("shortcut", "flash"):
+        names |= {f"{method} fresh": method.title(), f"{method} repaired": f"{method.title()}, with it as `init`"}
+    rows = [[name, *_cells(results["repair"][key], keeps_picture="shortcut" in key)] for key, name in names.items()]
+    return table(["At 4 steps", *MEASURES], rows)
+
+
+def fewer_steps(results: Results) -> str:
+    rows = [[*key.capitalize().split(), *_cells(score)] for key, score in results["fewer_steps"].items()]
+    return table(["Sampler", "Steps", *MEASURES], rows)
+
+
+def rollouts(results: Results) -> str:
+    rows = [[*key.split(), *(f"{gap:.1f}" for gap in gaps)] for key, gaps in results["rollouts"].items()]
+    return table(["Teacher", "CFG", "Rollout, 16 steps", "Euler, 25 steps"], rows)
+
+
+def picture(results: Results) -> None:
+    teacher = results["teacher"]["scores"]
+    shown = {steps_label("Teacher", 24): teacher["24"], steps_label("Best solver", 4): teacher["4"]}
+    for method in ("Shortcut", "Flash"):
+        shown |= {steps_label(method, n): results[f"cifar10_{method.lower()}"]["scores"][str(n)] for n in (4, 8)}
+    small = {label: torch.tensor(score["shown"], dtype=torch.uint8) for label, score in shown.items()}
+    rows = {label: list(row.repeat_interleave(4, 1).repeat_interleave(4, 2)) for label, row in small.items()}
+    comparison_picture(rows, [""] * len(teacher["24"]["shown"])).save(
+        ROOT / "docs/images/comparison.png", optimize=True
+    )
+
+
+def publish(results: Results) -> None:
+    for section in (headline, settings, rates, fashion, repair, fewer_steps, rollouts):
+        try:
+            rewrite(section.__name__, section(results))
+        except KeyError as missing:
+            print(f"The table {section.__name__} waits for the study {missing}.")
+    if results.keys() >= {"teacher", "cifar10_shortcut", "cifar10_flash"}:
+        picture(results)

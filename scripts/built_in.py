@@ -1,0 +1,39 @@
+"""Draws with a built-in model as `fewstep sample` does, for the scripts and the tests."""
+
+from collections.abc import Sequence
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+import torch
+from fewstep.evaluation.judge import Way
+from fewstep.host.models import cifar10, demo
+from fewstep.host.models.families import family_of
+from fewstep.host.sampling.drawing import Easel
+from fewstep.host.sampling.prompted import prompted_easel
+from torch import Tensor
+
+TEACHER_STEPS = 32
+
+
+@cache
+def parts_of(model: str) -> tuple[Any, Any, Any]:
+    if model == "cifar10":
+        return cifar10.load_cifar10(cifar10.download()), cifar10.Cifar10Clip(), cifar10.Cifar10Vae()
+    return demo.load_demo(), demo.DemoClip(), demo.DemoVae()
+
+
+def easel_of(model: str, prompts: Sequence[str], seed: int = 0, guidance: float | None = None) -> Easel:
+    family = family_of(parts_of(model)[0])
+    size, guidance = (family.resolution,) * 2, guidance or family.usual_guidance
+    return prompted_easel(*parts_of(model), prompts, guidance=guidance, size=size, steps=TEACHER_STEPS, seed=seed)
+
+
+def student(easel: Easel, adapter: Path | str, steps: int) -> Way:
+    """`adapter` is a path, or the name of a shipped one."""
+    return easel.adapter(demo.FOLDER / adapter, [steps], "Adapter")[0]
+
+
+def pictures(way: Way, count: int) -> Tensor:
+    """All of the first prompt's, then the next one's."""
+    return torch.cat([batch.pictures[:, 0] for batch in way.draw(count)])
