@@ -12,7 +12,8 @@ from fewstep.evaluation.judge import Way
 from fewstep.evaluation.metrics import Dino, kernel_distance, paired_kernel_terms
 from fewstep.files import read_tensors, write_tensors
 from fewstep.host.models import demo
-from fewstep.host.sampling import drawing
+from fewstep.host.models.loading import compute_dtype
+from fewstep.host.sampling.drawing import Easel
 from fewstep.host.sampling.prompted import prompted_easel
 from fewstep.host.sampling.solvers import Solver
 from garments import Garments
@@ -25,7 +26,6 @@ SEED, REFERENCE_SEED = 1_000_000, 2_000_000
 SIDES, SHOWN = {"cifar10": 32, "demo": 28}, 10
 # The high orders that suit the unguided teacher leave speckle on the guided one.
 CONVERGED = {"cifar10": (Solver("ipndm", "beta"), 24), "demo": (Solver("euler", "simple"), 64)}
-drawing.CELLS_PER_BATCH = 250 * 32 * 32
 
 Score = dict[str, Any]
 
@@ -53,27 +53,26 @@ class Scorer:
     """The garments are dark on white, which the judge is shown the other way round."""
 
     @property
-    def easel(self) -> drawing.Easel:
+    def easel(self) -> Easel:
         model, clip, vae = parts_of(self.model)
         prompts, side = (demo.CLASSES, demo.PIXELS) if self.model == "demo" else (("",), 256)
         settings: dict[str, Any] = {"guidance": self.guidance, "size": (side, side), "steps": 32, "seed": SEED}
         return prompted_easel(self.patcher or model, clip, vae, prompts, **settings)
 
-    def drawn(self, way: Way, count: int | None = None) -> dict[str, Tensor]:
-        device = comfy.model_management.get_torch_device()
-        with torch.autocast(device.type, torch.bfloat16, enabled=device.type == "cuda"):
-            large = pictures(way, count or self.count)
+    def drawn(self, way: Way) -> dict[str, Tensor]:
+        device, has_bf16 = comfy.model_management.get_torch_device(), compute_dtype("auto") == torch.bfloat16
+        with torch.autocast(device.type, torch.bfloat16, enabled=has_bf16):
+            large = pictures(way, self.count)
         zoom = large.shape[1] // SIDES[self.model]
         small = large[:, ::zoom, ::zoom].contiguous()
         return {"pictures": small, "features": _network(self.model)(255 - small if self.is_inverted else small)}
 
     @cache  # noqa: B019  A process makes only a few.
     def converged(self, seed: int = SEED) -> dict[str, Tensor]:
-        count = self.count * (1 if seed == SEED else 2)
-        path = OUTPUT / "teachers" / f"{self.model}_{self.guidance:g}_{seed}_{count}.safetensors"
+        path = OUTPUT / "teachers" / f"{self.model}_{self.guidance:g}_{seed}_{self.count}.safetensors"
         if path.exists() and not self.teacher:
             return read_tensors(path)
-        found = self.drawn(replace(self.easel, seed=seed).solver(*self.teacher or CONVERGED[self.model]), count)
+        found = self.drawn(replace(self.easel, seed=seed).solver(*self.teacher or CONVERGED[self.model]))
         if not self.teacher:
             path.parent.mkdir(parents=True, exist_ok=True)
             write_tensors(path, found, {})

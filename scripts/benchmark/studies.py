@@ -67,11 +67,12 @@ class Study:
             prepare(run)
             trainer, started = run.trainer, time.monotonic()
             while not trainer.is_finished:
-                trainer.update()
-                if trainer.step % 200 == 0:
-                    print(f"{self.name} {name}: update {trainer.step}, {time.monotonic() - started:.0f} s", flush=True)
+                if (distance := trainer.update().get("held_out")) and trainer.step % 40 == 0:
+                    seconds = time.monotonic() - started
+                    print(f"{self.name} {name}: {distance:.4f} at update {trainer.step}, {seconds:.0f} s", flush=True)
             run.write_adapter(path := output / "adapter.safetensors")
-        return path, {"updates": trainer.step, "rate": trainer.pilot.rate, "remark": trainer.remark}
+        course = {"updates": trainer.step, "rate": trainer.pilot.rate, "remark": trainer.remark}
+        return path, course | {"seconds": time.monotonic() - started}
 
 
 def shipped(name: str) -> dict[str, Any]:
