@@ -1,5 +1,6 @@
 """A custom node pack with the habits of the popular ones. A test puts it in custom_nodes."""
 
+import comfy.model_management
 import comfy.samplers
 import folder_paths
 import torch
@@ -88,6 +89,22 @@ def LastRowPatch(model, scale):
         return usual(torch.cat([x[:-1], x[-1:] * torch.linspace(1, scale, x.shape[-1])]), *more)
 
     model.add_object_patch("diffusion_model.final_layer.forward", forward)
+    return (model,)
+
+
+@torch.inference_mode()
+def picture_prompt(width):
+    return torch.linspace(-1, 1, width)
+
+
+@node("MODEL", model="MODEL")
+def PicturePromptPatch(model):
+    """As IPAdapter: an embedding from inference mode, and a hidden layer in the precision that ComfyUI names."""
+    model, last = model.clone(), model.model.diffusion_model.final_layer
+    usual, width, dtype = last.forward, last.linear.in_features, comfy.model_management.unet_dtype()
+    KEPT["layer"] = layer = torch.nn.Linear(width, width, dtype=dtype)
+    embedding = picture_prompt(width).to(dtype)
+    model.add_object_patch("diffusion_model.final_layer.forward", lambda x, *more: usual(layer(x) * embedding, *more))
     return (model,)
 
 

@@ -9,6 +9,9 @@ import tiny
 import torch
 from fewstep.errors import FewStepError
 from fewstep.host.capture.choice import choose_sampler
+from fewstep.host.capture.shorthand import Source
+from fewstep.host.capture.teacher import Teacher
+from fewstep.host.network.backprop import differentiable_kernels
 from graphs import ksampler, saved_png, saving, stock_result, teachers_result, text
 from harness import ROOT, Node
 from safetensors.torch import save_file
@@ -60,6 +63,13 @@ def test_all_in_one_nodes_take_the_prompts_and_the_keys_and_leave_nothing_behind
         train_on(*all_in_one(), clip_skip=2)
 
 
+def test_a_lora_whose_text_half_cannot_reach_the_prompts_is_refused(train_on, tmp_path):
+    text_half = {"lora_te1_text_model_encoder_layers_0_mlp_fc1.lora_down.weight": torch.ones(2, 8)}
+    save_file(tiny.style_lora(tiny.build("sd3")) | text_half, path := tmp_path / "both.safetensors")
+    with pytest.raises(FewStepError, match="loras: this graph has no wire for it to change"):
+        train_on(*all_in_one(), loras={str(path): 1})
+
+
 def test_a_bundle_carries_each_prompt_and_size(train_on):
     latent = Node("EmptyLatentImage", width=64, height=64, batch_size=1)
     bundle = Node("Bundle", model=SD3, positive=text(SD3[1], "coat"), latent=latent)
@@ -89,6 +99,31 @@ def test_rows_share_no_pass_under_a_replaced_forward(train_on):
     batch, net = training.collate([2, 2]), training.net
     x = stock_noise((1, *batch.shape[1:])).expand(batch.shape).to(net.device)
     assert torch.equal(*net.velocity("student", x, torch.full((2,), 0.5), batch.conditions))
+
+
+def test_a_patch_with_a_network_of_its_own_is_trained_through_and_gets_no_gradient(train_on, pack):
+    sampler = ksampler(Node("PicturePromptPatch", model=SD3), SD3[1])
+    training = train_on(sampler)
+    assert training.trainer.update()["student_gradient_norm"] > 0
+    [kept] = [module.KEPT for module in list(sys.modules.values()) if vars(module).get("__file__") == pack]
+    assert kept["layer"].weight.grad is None
+    assert close(teachers_result(training, item=2), stock_result(sampler), 1e-3)
+
+
+@pytest.mark.slow
+def test_a_checkpoint_computes_in_the_precision_that_its_patches_load_in(models):
+    """On a CPU, ComfyUI alone would compute in fp32 whatever the weights are stored in."""
+    path = tiny.write_sd15_checkpoint(models / "checkpoints/whole.safetensors")
+    model = Teacher(Source(model=str(path), precision="bf16")).patcher.model
+    assert model.get_dtype() == (model.manual_cast_dtype or model.get_dtype()) == torch.bfloat16
+
+
+def test_a_block_that_adds_into_its_input_has_the_gradient_of_the_sum():
+    x = torch.tensor([1.0, 2.0], requires_grad=True)
+    with differentiable_kernels():
+        hidden = 3 * x
+        torch.add(hidden, hidden.square(), out=hidden).sum().backward()
+    assert x.grad.tolist() == [3 + 18 * 1, 3 + 18 * 2]
 
 
 def test_a_guider_with_a_scale_for_each_step_is_learnt_as_it_is(train_on):

@@ -39,6 +39,7 @@ def complete(reading: Reading) -> tuple[str, str, Family | None]:
     has_clip = build.rewire("CLIP", lambda clip: build.styled_clip(clip, ends["model"]), users)
     has_model = build.rewire("MODEL", build.styled_model, users)
     reached = {"clip_skip": has_clip, "text_encoder": has_clip, "loras": has_model, "shift": has_model}
+    reached["loras"] &= has_clip or not build.styles_text()
     reached["control"] = not reading.pictures
     if key := next((key for key in reached if getattr(source, key) and not reached[key]), None):
         raise FewStepError(f"{key}: this graph has no wire for it to change. Set it in the graph instead.", key=key)

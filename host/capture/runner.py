@@ -22,11 +22,12 @@ import folder_paths
 import torch
 from comfy.model_patcher import ModelPatcher
 from comfy_execution.utils import get_executing_context
+from torch.nn.modules.module import register_module_parameter_registration_hook
 
 from ...errors import FewStepError
 from ...files import read_metadata, tensor_names
 from ...graph_file import Graph
-from ..models.example import Example
+from ..models.example import Example, picture_part
 from ..models.loading import WHOLE_FILE, compute_dtype
 from .graph import Link, add, label
 from .own_nodes import CALL, TAKE, Call, Take
@@ -93,7 +94,7 @@ class Runner:
             if not f"{get_executing_context().node_id}.".startswith(f"{sampler}."):
                 return really_sample(guider, noise, latent_image, *args, **kwargs)
             given = dict(zip(("sampler", "sigmas", "denoise_mask"), args, strict=False)) | kwargs
-            adds_noise = bool((noise.unbind()[0] if noise.is_nested else noise).any())
+            adds_noise = bool(picture_part(noise).any())
             mask, sigmas = given.get("denoise_mask"), given["sigmas"].cpu()
             raise _Stop(Example(guider, latent_image, mask, given["sampler"], sigmas, adds_noise))
 
@@ -133,7 +134,7 @@ class Runner:
     @contextmanager
     def _in_charge(self) -> Iterator[None]:
         find, list_files = folder_paths.get_full_path, folder_paths.get_filename_list
-        choose_dtype = comfy.model_management.unet_dtype
+        choose_dtype, choose_cast = comfy.model_management.unet_dtype, comfy.model_management.unet_manual_cast
 
         def found(kind: str, name: str) -> str | None:
             path = name if name in self.typed_files.get(kind, ()) else find(kind, name)
@@ -146,16 +147,24 @@ class Runner:
             usual = choose_dtype(*args, **kwargs)
             return usual if usual.itemsize == 1 else compute_dtype(self.precision, usual)
 
+        def computed_as(*args: Any, **kwargs: Any) -> torch.dtype | None:
+            """A patch loads its own weights as the model's would be stored, and the two must compute alike."""
+            usual = choose_cast(*args, **kwargs)
+            return usual and compute_dtype(self.precision, usual)
+
         with ExitStack() as patches:
             for owner, name, stand_in in (
                 (folder_paths, "get_full_path", found),
                 (folder_paths, "get_filename_list", lambda kind: list_files(kind) + self.typed_files.get(kind, [])),
                 (comfy.model_management, "unet_dtype", stored_as),
-                # Weights that were loaded in inference mode cannot be trained through.
-                (torch, "inference_mode", lambda mode=True: torch.set_grad_enabled(not mode)),
+                (comfy.model_management, "unet_manual_cast", computed_as),
+                # What is made in inference mode cannot be trained through. Packs also hold that class as decorators.
+                (torch.inference_mode, "__enter__", _enter_without_gradients),
+                (torch.inference_mode, "__exit__", lambda context, *error: context.in_its_place.__exit__(*error)),
                 (Call, "functions", self.functions),
             ):
                 patches.enter_context(patch.object(owner, name, stand_in))
+            patches.enter_context(register_module_parameter_registration_hook(_freeze))
             # Whatever a node asks for, torch reads only tensors from a pickle.
             patches.enter_context(patch.dict(os.environ, TORCH_FORCE_WEIGHTS_ONLY_LOAD="1"))
             yield
@@ -177,6 +186,16 @@ class Runner:
             self.patches[key] = [name for name, value in _options(after).items() if _options(before).get(name) != value]
         if self._just_read:
             self.loras[key] = _added_loras(before.patches if before else {}, after, self._just_read, inputs)
+
+
+def _enter_without_gradients(context: Any) -> None:
+    context.in_its_place = torch.set_grad_enabled(not context.mode)
+
+
+def _freeze(_module: torch.nn.Module, _name: str, weight: torch.nn.Parameter | None) -> None:
+    """A patch may hide a network of its own, such as an IPAdapter, whose gradients would only take memory."""
+    if weight is not None:
+        weight.requires_grad = False
 
 
 def _as_text(value: Any) -> tuple[str]:

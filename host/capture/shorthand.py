@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from ...errors import FewStepError
+from ...files import tensor_names
 from ...graph_file import Graph
 from ..models.families import Family, family_of
 from ..models.loading import built_in, find_file, is_checkpoint, is_gguf
@@ -162,6 +163,11 @@ class Builder:
         if skipped := self.source.clip_skip:
             clip = self.node("CLIPSetLastLayer", clip=clip, stop_at_clip_layer=-abs(skipped))
         return clip
+
+    def styles_text(self) -> bool:
+        """Whether one of `loras` also changes a text encoder."""
+        paths = (path for path in map(Path, self._loras()) if path.suffix == ".safetensors")
+        return any(name.startswith(("lora_te", "text_encoder")) for path in paths for name in tensor_names(path))
 
     def _loras(self) -> dict[str, float]:
         paths = {self.file("loras", name, "loras"): strength for name, strength in self.source.loras.items()}

@@ -1,6 +1,7 @@
 """What ComfyUI hands to a sampler for one prompt or picture."""
 
 import copy
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -8,6 +9,9 @@ import comfy.model_patcher
 import comfy.samplers
 import torch
 from torch import Tensor
+
+from ...samplers.schedule import Schedule
+from .model_schedule import schedule_of
 
 # Where nodes such as CFGNorm, PAG and RescaleCFG change how the prompt and the negative are combined.
 GUIDER_PATCHES = (
@@ -31,6 +35,24 @@ class Example:
     sigmas: Tensor
     adds_noise: bool = True
     """False for a pass that goes on from another's unfinished latent."""
+
+    @property
+    def sampling(self) -> Any:
+        return self.guider.model_patcher.get_model_object("model_sampling")
+
+    @property
+    def schedule(self) -> Schedule:
+        return schedule_of(self.sampling)
+
+    @property
+    def levels(self) -> Tensor:
+        """Those of its sampler's steps."""
+        return self.schedule.to_level(self.sigmas.cpu().double()).clamp(max=self.schedule.levels[-1])
+
+    @property
+    def span(self) -> list[float]:
+        """The positions at which it starts and stops."""
+        return self.schedule.position(self.levels[[0, -1]]).tolist()
 
     @property
     def embedded_guidance(self) -> float | None:
@@ -79,9 +101,22 @@ class Example:
         return replace(self, guider=guider)
 
 
+def picture_part(latent: Any) -> Tensor:
+    """Of a video with sound, the video."""
+    return latent.unbind()[0] if latent.is_nested else latent
+
+
+def controls_of(conds: Iterable[dict[str, Any]]) -> Iterator[Any]:
+    for cond in conds:
+        control = cond.get("control")
+        while control is not None:
+            yield control
+            control = control.previous_controlnet
+
+
 @torch.no_grad()
 def decoded(vae: Any, samples: Any) -> Tensor:
-    """What a sampler returned, in 8 bits, as (rows, frames, height, width, 3). Of a video with sound, the video."""
-    pictures = vae.decode((samples.unbind()[0] if samples.is_nested else samples).float())[..., :3]
+    """What a sampler returned, in 8 bits, as (rows, frames, height, width, 3)."""
+    pictures = vae.decode(picture_part(samples).float())[..., :3]
     frames = pictures if pictures.ndim == 5 else pictures[:, None]
     return (frames.float().cpu().clamp(0, 1) * 255).round().byte()

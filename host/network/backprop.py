@@ -3,6 +3,7 @@
 import sys
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
+from typing import Any
 from unittest.mock import patch
 
 import comfy.model_management
@@ -10,6 +11,8 @@ import comfy.ops
 import torch
 from torch import Tensor, nn
 from torch.nn.attention import SDPBackend
+
+_add = torch.add
 
 
 class Kept:
@@ -26,6 +29,12 @@ class Kept:
         return self.value
 
 
+def _add_anew(*terms: Any, out: Tensor | None = None, **options: Any) -> Tensor:
+    """Language-model blocks add into their own input, and return the sum. Autograd takes no `out`."""
+    needs_gradient = torch.is_grad_enabled() and any(getattr(term, "requires_grad", False) for term in terms)
+    return _add(*terms, out=None if needs_gradient else out, **options)
+
+
 @contextmanager
 def differentiable_kernels() -> Iterator[None]:
     with ExitStack() as patches:
@@ -37,6 +46,7 @@ def differentiable_kernels() -> Iterator[None]:
             for name in dir(eager):
                 if ("rope" in name or "adaln" in name) and callable(getattr(kitchen, name, None)):
                     patches.enter_context(patch.object(kitchen, name, getattr(eager, name)))
+        patches.enter_context(patch.object(torch, "add", _add_anew))
         # ComfyUI turns these kernels on again for each call. cuDNN's backward pass can give NaN (cudnn-frontend 160).
         preferred = [
             kind for kind in getattr(comfy.ops, "SDPA_BACKEND_PRIORITY", []) if kind != SDPBackend.CUDNN_ATTENTION
