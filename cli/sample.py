@@ -19,9 +19,9 @@ from ..files import replacing
 from ..host.capture.shorthand import Source
 from ..host.capture.teacher import Teacher
 from ..host.models.example import Example
-from ..host.sampling.adapters import adapter_path
+from ..host.sampling.adapters import adapter_path, as_trained
 from ..host.sampling.drawing import Easel
-from ..host.sampling.prompted import KEPT_PROMPTS, as_trained
+from ..host.sampling.prompted import KEPT_PROMPTS
 from ..host.sampling.solvers import EULER
 from ..host.sampling.teacher_match import missing_loras
 

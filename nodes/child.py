@@ -38,7 +38,14 @@ def run_child(
     must_stop: Callable[[], bool],
 ) -> bool:  # fmt: skip
     """Runs train.py on what `Parent` reads from `job`. False if it had to stop, which it does after saving."""
-    job_path, failure = scratch / "job.json", None
+    job_path, failures = scratch / "job.json", []
+
+    def follow(events: BinaryIO) -> None:
+        for event in _new_events(events):
+            listener(event)
+            if isinstance(event, Failed):
+                failures.append(event)
+
     job_path.write_text(json.dumps(job | {"parent": os.getpid()}))
     command = [*python_command(), str(PACK / "train.py"), str(job_path), "--child-of-node", *options]
     (scratch / EVENTS_NAME).touch()
@@ -46,20 +53,16 @@ def run_child(
         child = subprocess.Popen(command, stdin=subprocess.DEVNULL, stdout=log, stderr=log)
         try:
             while child.poll() is None and not must_stop():
-                for event in _new_events(events):
-                    listener(event)
-                    failure = event if isinstance(event, Failed) else failure
+                follow(events)
                 time.sleep(POLL_SECONDS)
         finally:
             job_path.unlink()
             if was_stopped := child.poll() is None:
                 listener(Progress("Saving and stopping"))
                 _wait_or_kill(child)
-        for event in _new_events(events):
-            listener(event)
-            failure = event if isinstance(event, Failed) else failure
-    if failure:
-        raise FewStepError(failure.cure, key=failure.key, node=failure.node)
+        follow(events)
+    if failures:
+        raise FewStepError(failures[-1].cure, key=failures[-1].key, node=failures[-1].node)
     if child.returncode and not was_stopped:
         raise Crash(child.returncode, log_path)
     return not child.returncode

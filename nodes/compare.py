@@ -17,8 +17,8 @@ from ..evaluation.metrics import Dino, pixel_features
 from ..evaluation.verdict import verdict
 from ..host.models.families import family_of
 from ..host.models.paper import without_step_input
-from ..host.sampling.adapters import adapter_names, adapter_path, loaded_adapter
-from ..host.sampling.prompted import as_trained, prompted_easel
+from ..host.sampling.adapters import adapter_names, adapter_path, as_trained, loaded_adapter
+from ..host.sampling.prompted import prompted_easel
 from ..host.sampling.solvers import Solver
 from ..samplers.schedule import FINEST_STEPS
 from .common import CATEGORY, show_text

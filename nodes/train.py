@@ -10,12 +10,13 @@ from comfy_api.latest import io
 from comfy_execution.graph_utils import ExecutionBlocker
 from PIL import Image
 
+from ..host.capture.choice import LOADER_NODES
 from ..host.sampling.adapters import adapter_names
 from ..host.sampling.export import KeyStyle
 from ..training.config import Task
 from . import train_cache, train_queue
 from .common import CATEGORY, running_server
-from .train_job import LOADERS, NONE, Job, model_names
+from .train_job import NONE, Job, model_names
 from .train_runs import NamedRun
 from .train_status import describe
 from .train_turn import Turn
@@ -39,7 +40,7 @@ def _inputs() -> list[io.Input]:
     no_sampler = "Needed only in a graph with no sampler."
     return [
         _choice("model", ["demo", *teachers], "The teacher's file, unless teacher is wired.", optional=False),
-        _choice("method", LOADERS, "Shortcut has a guidance slider. Flash is a plain LoRA.", optional=False),
+        _choice("method", LOADER_NODES, "Shortcut has a guidance slider. Flash is a plain LoRA.", optional=False),
         _text("data", "Prompts or captioned pictures in ComfyUI's input folder. Empty for ours.", "demo", False),
         _text("output_name", "Names the run in output/fewstep and the adapter in models/loras.", "my_adapter", False),
         _count("steps", 10_000_000, "Training updates."),

@@ -15,7 +15,7 @@ from comfy_execution.graph_utils import is_link
 
 from ..errors import FewStepError
 from ..graph_file import Graph
-from ..host.capture.choice import TRAIN_NODE, choose_sampler
+from ..host.capture.choice import LOADER_NODES, TRAIN_NODE, choose_sampler
 from ..host.capture.graph import named, upstream
 from ..host.sampling.adapters import adapter_names, adapter_path
 from ..run.folder import free_path
@@ -24,7 +24,6 @@ from .train_data import data_path, files_around
 from .train_runs import NamedRun, runs_folder
 
 NONE = "none"
-LOADERS = {"shortcut": "FewStepShortcutPatch", "flash": "FewStepFlashLoader"}
 SOCKETS = ("teacher", "teacher_clip", "teacher_vae")
 PATH_KEYS = {"model", "data", "output", "cache", "text_encoder", "vae", "control", "clip_model", "workflow", "loras"}
 PATH_KEYS |= {"init", "validation"}
@@ -109,7 +108,7 @@ class Job:
     def _require_loaders_fit(self) -> None:
         """The loader would refuse the adapter too, but only after the training."""
         fed = {node["class_type"] for node in self.graph.values() if node["inputs"].get("adapter") == [self.node_id, 0]}
-        for other, loader in LOADERS.items():
+        for other, loader in LOADER_NODES.items():
             if other != self.method and loader in fed:
                 raise FewStepError(
                     f"method is {self.method}, but the adapter is wired to the loader for {other}. "

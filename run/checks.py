@@ -113,12 +113,9 @@ def _gradient_problem(net: ComfyDenoiser, batch: Batch, answer: Answer, weights:
 
     output = velocity()
     gradients = torch.autograd.grad(output, weights, probe / 16, materialize_grads=True)
-    length = 16 * float(torch.stack([gradient.norm() for gradient in gradients]).norm())
-    size, kept, ratios = (
-        float(output.detach().norm()),
-        [weight.detach().clone() for weight in weights],
-        [],
-    )
+    length = 16 * float(torch.stack([gradient.detach().norm() for gradient in gradients]).norm())
+    size, ratios = float(output.detach().norm()), []
+    kept = [weight.detach().clone() for weight in weights]
 
     @torch.no_grad()
     def moved(step: float) -> float:

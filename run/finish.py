@@ -88,7 +88,7 @@ def _described(teacher: Teacher) -> dict[str, str]:
         "Model": teacher.family.name,
         "Files": ", ".join(path.name for path in teacher.files.values()),
         "LoRAs": ", ".join(f"{name} at {strength:g}" for name, strength in teacher.loras.items()),
-        "Schedule": shift_label(teacher.patcher.get_model_object("model_sampling")),
+        "Schedule": shift_label(teacher.own.sampling),
         "Guidance": f"{teacher.own.guidance:g}",
         "Negative prompt": teacher.negative_prompt,
         "Notes": " ".join(teacher.notes),

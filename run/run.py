@@ -8,7 +8,7 @@ from pathlib import Path
 import torch
 
 from ..errors import FewStepError
-from ..host.capture.packs import pack_of
+from ..host.capture.packs import packs_in
 from ..training.config import ADJUSTABLE, Config
 from ..training.processes import agreed
 from .costs import Costs, announce_costs
@@ -71,7 +71,7 @@ def _lead(run: Run, folder: RunFolder) -> bool:
     plan, trainer, config, previews = run.plan, run.trainer, run.plan.config, Previews(run)
     snapshots = Snapshots(folder, config, run.write_adapter)
     snapshots.keep_adapter(plan.saved)
-    packs = sorted({pack for node in plan.teacher.graph.values() if (pack := pack_of(node["class_type"]))})
+    packs = packs_in(plan.teacher.graph)
     record_needs(folder, config.model_dump(mode="json", include=set(plan.typed)), plan.teacher.files, packs)
     loop = Loop(trainer, Saves(config, plan.saved, plan.typed, run.identity), snapshots, run.history)
     if trainer.is_finished:

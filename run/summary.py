@@ -9,7 +9,7 @@ from ..adapter_file import AdapterInfo
 from ..errors import FewStepError
 from ..files import digest_files
 from ..host.models.fingerprint import take_fingerprint
-from ..host.models.model_schedule import prediction_type, schedule_of, shift_between, shift_label
+from ..host.models.model_schedule import prediction_type, shift_between, shift_label
 from ..host.models.storage import storage_format
 from ..host.sampling.teacher_match import describe_loras
 from ..training.data.dataset import Dataset
@@ -25,7 +25,7 @@ LEAST_SHIFT = 1e-9
 def teacher_identity(plan: Plan) -> dict[str, Any]:
     """Refuses a saved run of another teacher. The shift is in the schedule's units, as every release saved it."""
     config, teacher = plan.config, plan.teacher
-    shift = shift_between(teacher.patcher.model.model_sampling, teacher.patcher.get_model_object("model_sampling"))
+    shift = shift_between(teacher.patcher.model.model_sampling, teacher.own.sampling)
     if shift is not None and not 0 <= shift <= 100:
         raise FewStepError(f"shift: an adapter for {teacher.family.name} cannot hold this one. Use one from 1 to 100.")
     identity = {"teacher": teacher.digest(), "shift": shift if shift is None else max(shift, LEAST_SHIFT)}
@@ -39,7 +39,6 @@ def teacher_identity(plan: Plan) -> dict[str, Any]:
 def adapter_info(plan: Plan, shift: float | None) -> AdapterInfo:
     """Ask before the teacher's LoRAs are merged: the loaders take the fingerprint without them."""
     config, teacher, patcher = plan.config, plan.teacher, plan.teacher.patcher
-    sampling = patcher.get_model_object("model_sampling")
     first, last = teacher.levels[[0, -1]].tolist()
     return AdapterInfo(
         method=config.method,
@@ -50,10 +49,10 @@ def adapter_info(plan: Plan, shift: float | None) -> AdapterInfo:
         default_guidance=min(max(plan.usual_guidance, config.guidance[0]), config.guidance[1]),
         negative_prompt=config.negative_prompt,
         task=config.task,
-        prediction=prediction_type(sampling),
+        prediction=prediction_type(teacher.own.sampling),
         loras=describe_loras(teacher.loras),
         distilled=teacher.distilled,
-        span=(1.0 if first > 0.999 * schedule_of(sampling).levels[-1] else first, last),
+        span=(1.0 if first > 0.999 * teacher.own.schedule.levels[-1] else first, last),
         base_format="scaled fp8" if config.fp8_base else storage_format(patcher.model.diffusion_model),
         for_steps=config.objective.counts,
         private=config.private,
@@ -61,8 +60,7 @@ def adapter_info(plan: Plan, shift: float | None) -> AdapterInfo:
 
 
 def announce(plan: Plan, dataset: Dataset, accelerator: Accelerator) -> None:
-    config, teacher = plan.config, plan.teacher
-    sampling = teacher.patcher.get_model_object("model_sampling")
+    config, teacher, sampling = plan.config, plan.teacher, plan.teacher.own.sampling
     for warning in dataset.findings.warnings():
         log.warning("%s", warning)
     if teacher.has_own_picture and not dataset.has_images:

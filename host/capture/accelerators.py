@@ -7,35 +7,25 @@ from pathlib import Path
 
 import comfy.samplers
 import torch
-from torch import Tensor
 
 from ...errors import FewStepError
 from ..models.example import Example
 from ..models.families import Family
 from ..models.loading import quick_digest
-from ..models.model_schedule import schedule_of
 
 ACCELERATOR = re.compile(r"lightning|lightx2v|dmd|turbo|hyper|lcm|distil|pcm|tcd|flash|\d.?step", re.IGNORECASE)
 # Up to these, a sampler's settings are a few-step model's. The steps are counted over the whole schedule.
 FEW_STEPS, LOW_CFG = 10.5, 2.0
 
 
-def levels_of(example: Example) -> Tensor:
-    """Those of its sampler's steps."""
-    schedule = schedule_of(example.guider.model_patcher.get_model_object("model_sampling"))
-    return schedule.to_level(example.sigmas.double()).clamp(max=schedule.levels[-1])
-
-
 def is_few_step(example: Example) -> bool:
-    schedule = schedule_of(example.guider.model_patcher.get_model_object("model_sampling"))
-    first, last = schedule.position(levels_of(example)[[0, -1]])
-    return len(example.sigmas) - 1 <= FEW_STEPS * float(first - last) and example.cfg <= LOW_CFG
+    first, last = example.span
+    return len(example.sigmas) - 1 <= FEW_STEPS * (first - last) and example.cfg <= LOW_CFG
 
 
 def unaccelerated(example: Example, family: Family) -> Example:
     """Without its accelerator, a model needs its usual steps and guidance over the same stretch."""
-    schedule = schedule_of(example.guider.model_patcher.get_model_object("model_sampling"))
-    first, last = schedule.position(levels_of(example)[[0, -1]]).tolist()
+    schedule, (first, last) = example.schedule, example.span
     sigmas = schedule.to_sigma(schedule.level(torch.linspace(first, last, Family.steps + 1))).float()
     example = replace(example, sampler=comfy.samplers.sampler_object("euler"), sigmas=sigmas)
     return example.at_guidance(max(example.guidance, family.usual_guidance))

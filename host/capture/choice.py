@@ -12,6 +12,7 @@ from .graph import Link, digest, feeding, label, links, named, settle_switches, 
 
 T = TypeVar("T")
 TRAIN_NODE = "FewStepTrain"
+LOADER_NODES = {"shortcut": "FewStepShortcutPatch", "flash": "FewStepFlashLoader"}
 LATENTS = {"latent_image", "latent", "samples", "latent_video", "image_embeds"}
 BUNDLES = {"pipe", "basic_pipe", "context", "sdxl_tuple"}
 # What makes two samplers one teacher.
@@ -104,7 +105,7 @@ def _teaching(graph: Graph, sampler: str) -> str:
 def _takes(graph: Graph, sampler: str, teacher: str) -> bool:
     """Whether it samples that model, and not with a FewStep adapter."""
     models = feeding(graph, guider_of(graph, sampler), {"model", *BUNDLES})
-    adapters = ("FewStepShortcutPatch", "FewStepFlashLoader", TRAIN_NODE)
+    adapters = (*LOADER_NODES.values(), TRAIN_NODE)
     return teacher in models and not any(graph[key]["class_type"] in adapters for key in upstream(graph, [sampler]))
 
 

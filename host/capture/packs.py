@@ -14,6 +14,8 @@ from comfy.cli_args import args
 
 import nodes as stock
 
+from ...graph_file import Graph
+
 COMFYUI = Path(folder_paths.__file__).parent
 _tried: set[Path] = set()
 models_in_use: WeakSet[Any] = WeakSet()
@@ -51,6 +53,10 @@ def input_type(kind: str, name: str) -> Any:
 def pack_of(kind: str) -> str | None:
     parent, _, name = str(getattr(node_class(kind), "RELATIVE_PYTHON_MODULE", "")).partition(".")
     return name if parent == "custom_nodes" else None
+
+
+def packs_in(graph: Graph) -> list[str]:
+    return sorted({pack for node in graph.values() if (pack := pack_of(node["class_type"]))})
 
 
 def is_paid(kind: str) -> bool:

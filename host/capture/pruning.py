@@ -10,6 +10,7 @@ import folder_paths
 
 from ...errors import FewStepError
 from ...graph_file import Graph
+from .choice import LOADER_NODES
 from .graph import is_link, label, links, named, take_out, upstream, wire_past
 from .own_nodes import CALL
 from .packs import input_type, is_paid, load_nodes, node_class, output_types
@@ -22,7 +23,6 @@ SPEED_UPS = re.compile(
 )
 # Output nodes that hand on what they are given.
 VIEWERS = re.compile("preview|show|save|display", re.IGNORECASE)
-ADAPTER_LOADERS = ("FewStepShortcutPatch", "FewStepFlashLoader")
 
 
 def keep_only(graph: Graph, ends: Sequence[str]) -> None:
@@ -104,7 +104,7 @@ def forbidden(graph: Graph, sampler: str | None) -> list[Problem]:
             problem = f"it is a paid API node. If it writes the prompt, name the input after it in prompt_input. {cure}"
         elif node_class(kind) is None:
             problem = f"its class, {kind[:80]}, is not installed or fails to load. Install its pack. {cure}"
-        elif kind in ADAPTER_LOADERS:
+        elif kind in LOADER_NODES.values():
             problem = "a FewStep adapter is no teacher. Use a picture that was made without it, and name it in init."
         elif key != sampler and getattr(node_class(kind), "OUTPUT_NODE", False):
             problem = f"it is an output node, and those are never run. {cure}"

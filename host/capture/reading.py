@@ -12,7 +12,7 @@ from . import pruning
 from .choice import LATENTS, choose_sampler, guider_of, later_passes, narrowed, wired_teacher
 from .graph import Link, add, feeding, in_order, is_link, label, links, output, settle_switches, upstream
 from .own_nodes import CALL
-from .packs import forget_kept_models, output_types, pack_of
+from .packs import forget_kept_models, output_types, packs_in
 from .pictures import picture_node
 from .prompt_inputs import Place, typed_place
 from .runner import Runner
@@ -92,7 +92,7 @@ def _read_workflow(path: Path, runner: Runner, source: Source) -> Reading:
         del found["sampler"]
     loads = [key for key in graph if graph[key]["class_type"] == "LoadImage"]
     first = narrowed(loads, lambda key: sampler and key in feeding(graph, sampler, LATENTS))[:1]
-    if packs := sorted({pack for node in graph.values() if (pack := pack_of(node["class_type"]))}):
+    if packs := packs_in(graph):
         notes.append(f"Custom nodes that run: {', '.join(packs)}.")
     place = place if place and place.node in graph else None
     return Reading(build, found, sampler, as_drawn, place, list(dict.fromkeys(first + loads)), skipped, notes)

@@ -16,11 +16,11 @@ from torch import Tensor
 
 from ...errors import FewStepError
 from ...graph_file import Graph
-from ..models.example import GUIDER_PATCHES, Example, decoded
+from ..models.example import GUIDER_PATCHES, Example, decoded, picture_part
 from ..models.families import Family, family_of
 from ..models.loading import find_file, quick_digest, unload_from_card
 from ..models.paper import PaperModel, at_finest_steps
-from .accelerators import choices, is_few_step, levels_of, unaccelerated, was_skipped
+from .accelerators import choices, is_few_step, unaccelerated, was_skipped
 from .choice import guider_of
 from .completing import complete, is_sized
 from .graph import digest, feeding, is_link, label, upstream
@@ -63,7 +63,7 @@ class Teacher:
 
     @property
     def levels(self) -> Tensor:
-        return levels_of(self.own).float()
+        return self.own.levels.float()
 
     @property
     def is_distilled(self) -> bool:
@@ -140,7 +140,7 @@ class Teacher:
     def _capture(self, graph: Graph) -> Example:
         example = self._runner.example(graph, self.sampler)
         function = getattr(getattr(example.sampler, "sampler_function", None), "__name__", "")
-        count = len(example.latent.unbind()[0] if example.latent.is_nested else example.latent)
+        count = len(picture_part(example.latent))
         problems = {
             "it takes no step. Raise its denoise or steps": len(example.sigmas) < 2,
             "its cfg is not from 1 to 30": not 1 <= example.cfg <= 30,
@@ -218,6 +218,6 @@ class Teacher:
         if self.task != "text" and sized and not any(is_link(sized[0][side]) for side in SIZES[:2]):
             # A task has put a blank picture in the place of this latent.
             return sized[0]["width"], sized[0]["height"]
-        latent = self.own.latent.unbind()[0] if self.own.latent.is_nested else self.own.latent
+        latent = picture_part(self.own.latent)
         height, width = (side * self.vae.spacial_compression_encode() for side in latent.shape[-2:])
         return width, height

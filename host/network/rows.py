@@ -1,7 +1,7 @@
 """An Example as ComfyUI prepares it for sampling, and the model calls that are made on it."""
 
 import copy
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from typing import Any
@@ -14,7 +14,7 @@ import torch
 from comfy.patcher_extension import WrappersMP, add_wrapper
 from torch import Tensor
 
-from ..models.example import Example
+from ..models.example import Example, controls_of
 
 Conds = list[dict[str, Any]]
 # With any of these, a conditioning covers only part of the picture or of the schedule, or brings another network.
@@ -40,14 +40,6 @@ def other_models(guider: Any) -> dict[str, Any]:
     """By attribute: those that a guider asks beside its own, as for the negative."""
     held = {name: value for name, value in vars(guider).items() if isinstance(value, comfy.model_patcher.ModelPatcher)}
     return {name: patcher for name, patcher in held.items() if patcher.model is not guider.model_patcher.model}
-
-
-def controls_of(conds: Conds) -> Iterator[Any]:
-    for cond in conds:
-        control = cond.get("control")
-        while control is not None:
-            yield control
-            control = control.previous_controlnet
 
 
 class Inside(comfy.samplers.Sampler):

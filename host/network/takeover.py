@@ -4,9 +4,9 @@ import comfy.sampler_helpers
 import comfy.utils
 import torch
 
-from ..models.example import Example
+from ..models.example import Example, controls_of
 from ..models.loading import unload_from_card
-from .rows import controls_of, other_models
+from .rows import other_models
 
 
 @torch.no_grad()

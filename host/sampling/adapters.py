@@ -71,6 +71,14 @@ def adapter_path(name: str) -> Path:
     raise FewStepError(f"There is no {name} in ComfyUI's models/loras. Put it there and refresh.")
 
 
+def as_trained(patcher: Any, info: AdapterInfo | None) -> Any:
+    """A clone with the shift that the adapter's teacher had, unless the user has set one."""
+    clone = patcher.clone()
+    if info and info.shift is not None and "model_sampling" not in patcher.object_patches:
+        clone.add_object_patch("model_sampling", shifted(patcher.get_model_object("model_sampling"), info.shift))
+    return clone
+
+
 def apply_adapter(
     patcher: Any, path: Path, strength: float, method: Literal["flash", "shortcut"], guidance: float | None = None,
     check_base: bool = True, always_merge: bool = False,
@@ -99,16 +107,13 @@ def apply_adapter(
     double_check = DoubleCheck(path.name, info, file_digest(path), Probes.of(patcher, patches))
     double_check.require_absent(patcher)
 
-    patched = patcher.clone()
-    pairs = {}
+    patched, pairs = as_trained(patcher, info), {}
     if info is not None and strength and not (was_merged or always_merge):
         pairs = take_unmerged(patcher, patches, strength)
     if pairs:
         refuse_to_save(patched, UNMERGED_CANNOT_BE_SAVED)
     if not was_merged:
         patched.add_patches(patches, strength)
-    if info is not None and info.shift is not None and "model_sampling" not in patcher.object_patches:
-        patched.add_object_patch("model_sampling", shifted(patcher.get_model_object("model_sampling"), info.shift))
     step_embedding = None
     if info is not None and method == "shortcut":
         step_embedding = _step_embedding(patched, info, embedding)

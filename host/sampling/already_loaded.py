@@ -5,6 +5,8 @@ from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
 from typing import Any
+from uuid import UUID
+from weakref import WeakKeyDictionary
 
 import comfy.lora
 import folder_paths
@@ -93,7 +95,7 @@ def _ours(path: Path, _modified: int) -> tuple[AdapterInfo, str | None] | None:
     return (info, file_digest(path)) if info and info.method != "flow" else None
 
 
-_found_by_patches: dict[Any, list[Found]] = {}
+_found_by_patches: WeakKeyDictionary[UUID, list[Found]] = WeakKeyDictionary()
 
 
 def loaded_as_plain_loras(patcher: Any) -> list[Found]:

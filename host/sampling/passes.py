@@ -20,6 +20,7 @@ from torch import Tensor
 from ...samplers.noise import ImageNoise
 from ...samplers.placement import Placement
 from ...samplers.schedule import FINEST_STEPS, Schedule
+from ..models.example import controls_of
 from ..models.model_schedule import schedule_of
 
 # A latent is scaled on its way between nodes, and may be stored in 16 bits.
@@ -135,16 +136,12 @@ class Pass:
             inside = [sigma for stock, sigma in pairs if start >= stock >= end]
             return max(inside, default=-1.0), min(inside, default=math.inf)
 
-        controls = set()
-        for cond in (cond for listed in conds.values() for cond in listed or ()):
+        every_cond = [cond for listed in conds.values() for cond in listed or ()]
+        for cond in every_cond:
             if cond.keys() & {"timestep_start", "timestep_end"}:
                 window = moved(cond.get("timestep_start", math.inf), cond.get("timestep_end", 0.0))
                 cond["timestep_start"], cond["timestep_end"] = window
-            control = cond.get("control")
-            while control is not None:
-                controls.add(control)
-                control = control.previous_controlnet
-        for control in controls:
+        for control in set(controls_of(every_cond)):
             if control.timestep_range is not None:
                 control.timestep_range = moved(*control.timestep_range)
 

@@ -9,24 +9,13 @@ import comfy.samplers
 import torch
 from comfy_extras.nodes_lumina2 import CLIPTextEncodeLumina2
 
-from ...adapter_file import AdapterInfo
 from ...errors import FewStepError
 from ..models.example import Example
 from ..models.families import family_of
-from ..models.model_schedule import shifted
 from .drawing import Easel
 from .solvers import EULER, Solver
 
 KEPT_PROMPTS = 64
-
-
-def as_trained(model: Any, info: AdapterInfo | None) -> Any:
-    """With the shift that the adapter's teacher had, unless the user has set one."""
-    if not info or info.shift is None or "model_sampling" in model.object_patches:
-        return model
-    model = model.clone()
-    model.add_object_patch("model_sampling", shifted(model.get_model_object("model_sampling"), info.shift))
-    return model
 
 
 def prompted_easel(

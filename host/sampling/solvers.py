@@ -3,14 +3,13 @@
 import copy
 import re
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import comfy.model_sampling
 import comfy.samplers
 import torch
 
-from ..models.example import Example
-from ..models.model_schedule import schedule_of
+from ..models.example import Example, picture_part
 
 # Each makes one guided call a step, and adds no noise.
 SAMPLERS = ("euler", "ipndm", "dpmpp_2m", "uni_pc")
@@ -19,16 +18,9 @@ FIRST_SIGMA = 8.0
 FINE_STEPS = 1000
 
 
-def _sampling(example: Example) -> Any:
-    return example.guider.model_patcher.get_model_object("model_sampling")
-
-
 def denoise_of(example: Example) -> float:
     """The position at which it starts. From an empty latent that is the top, wherever its scheduler begins."""
-    schedule = schedule_of(_sampling(example))
-    if not (example.latent.unbind()[0] if example.latent.is_nested else example.latent).any():
-        return 1.0
-    return min(1.0, round(float(schedule.position(schedule.to_level(example.sigmas[0].cpu()))), 3))
+    return min(1.0, round(example.span[0], 3)) if picture_part(example.latent).any() else 1.0
 
 
 def is_whole(example: Example) -> bool:
@@ -49,13 +41,13 @@ class Solver(NamedTuple):
         patcher = example.guider.model_patcher
         if self.first_sigma:
             # With the schedule itself cut, sampling starts from noise of unit variance, as it does at the true top.
-            patcher, sampling = patcher.clone(), copy.deepcopy(_sampling(example))
+            patcher, sampling = patcher.clone(), copy.deepcopy(example.sampling)
             sampling.set_sigmas(sampling.sigmas[sampling.sigmas <= self.first_sigma])
             patcher.add_object_patch("model_sampling", sampling)
         if is_whole(example):
             sigmas = comfy.samplers.KSampler(patcher, steps, "cpu", self.sampler, self.scheduler).sigmas
         else:
-            fine = comfy.samplers.calculate_sigmas(_sampling(example), self.scheduler, FINE_STEPS)
+            fine = comfy.samplers.calculate_sigmas(example.sampling, self.scheduler, FINE_STEPS)
             start, end = example.sigmas[:1].cpu(), example.sigmas[-1:].cpu()
             fine = torch.cat([start, fine[(fine < start) & (fine > end)], end])
             sigmas = fine[torch.linspace(0, len(fine) - 1, steps + 1).round().long()]
@@ -77,11 +69,10 @@ def own_solver(name: str) -> Solver:
 
 
 def plain_solvers(example: Example, steps: int) -> list[Solver]:
-    sampling = _sampling(example)
     # In one step they are all Euler, and uni_pc is made to end at the picture.
     samplers = SAMPLERS[:1] if steps == 1 else SAMPLERS if example.sigmas[-1] == 0 else SAMPLERS[:-1]
-    if schedule_of(sampling).is_flow:
+    if example.schedule.is_flow:
         return [Solver(sampler, "simple") for sampler in samplers]
-    can_cut = isinstance(sampling, comfy.model_sampling.ModelSamplingDiscrete) and is_whole(example)
+    can_cut = isinstance(example.sampling, comfy.model_sampling.ModelSamplingDiscrete) and is_whole(example)
     starts = [None, FIRST_SIGMA] if can_cut else [None]
     return [Solver(sampler, "sgm_uniform", start) for start in starts for sampler in samplers]
