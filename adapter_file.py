@@ -91,8 +91,8 @@ class AdapterInfo(BaseModel, frozen=True, allow_inf_nan=False):
     def _require_sense(self) -> "AdapterInfo":
         if not 0 <= self.guidance[0] <= self.default_guidance <= self.guidance[1]:
             raise ValueError("default_guidance is outside guidance")
-        top, reach, ceiling, warp, first = astuple(self.placement)
-        if not (0 < top <= 1 and 0 < ceiling <= 1 and (reach is None or reach > 0) and warp > 0 and first > 1):
+        top, reach, ceiling, warp, ends = astuple(self.placement)
+        if not (0 < top <= 1 and 0 < ceiling <= 1 and (reach is None or reach > 0) and warp > 0 and ends > 2):
             raise ValueError("placement is out of range")
         values = self.corrections.values
         if len(values) != len(self.corrections.jumps) + 1 or not all(

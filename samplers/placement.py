@@ -42,8 +42,8 @@ class Placement:
     """The highest position of the second step."""
     warp: float = 1.0
     """The power to which even positions are raised."""
-    shared_first: int = FINEST_STEPS
-    """Higher counts take the first jump of this one. It decides the overall colour, and must be a trained one."""
+    shared_ends: int = FINEST_STEPS
+    """Higher counts take the first and last jump of this one. Untrained, they shift the colour and leave grain."""
 
     @classmethod
     def for_model(
@@ -63,20 +63,19 @@ class Placement:
             ceiling = 1.0 if hears_the_jump else position_of(FLASH_CEILING_OVER_REACH * FEWEST_STEPS_REACH)
             return cls(top, FEWEST_STEPS_REACH, ceiling)
         if hears_the_jump:
-            return cls(top, EPSILON_REACH if predicts_noise else None, warp=WARP, shared_first=max(counts))
+            return cls(top, EPSILON_REACH if predicts_noise else None, warp=WARP, shared_ends=max(counts))
         return cls(position_of(USUAL_TOP), USUAL_TOP) if predicts_noise and position_of(USUAL_TOP) < 1 else cls()
 
     def position(self, remaining: Tensor, steps: Tensor, denoise: Tensor) -> Tensor:
         """Where a sampling of `steps` steps stands with `remaining` to go. At the finest count they are even."""
         is_whole = (denoise >= 1) & (steps < FINEST_STEPS)
-        warp, first = (
-            torch.where(is_whole, self.warp, 1),
-            torch.where(is_whole, steps.clamp(max=self.shared_first), steps),
-        )
-        top = self.top + (1 - self.top) * ((first - 1) / (FINEST_STEPS - 1)).clamp(max=1)
-        top = top * torch.where(first < steps, (1 - 1 / first) / (1 - 1 / steps), 1) ** warp
+        warp = torch.where(is_whole, self.warp, 1)
+        trained = torch.where(is_whole, steps.clamp(max=self.shared_ends), steps)
+        between_ends = 1 + (remaining - 1) * (trained - 2) / (steps - 2)
+        share = torch.where((trained < steps) & (remaining > 0), between_ends, remaining) / trained
+        top = self.top + (1 - self.top) * ((trained - 1) / (FINEST_STEPS - 1)).clamp(max=1)
         top = torch.minimum(top, self.ceiling * steps / (steps - 1))
-        return torch.where(remaining >= steps, denoise, torch.minimum(top, denoise) * (remaining / steps) ** warp)
+        return torch.where(remaining >= steps, denoise, torch.minimum(top, denoise) * share**warp)
 
     def positions(self, steps: int, denoise: float = 1.0) -> Tensor:
         remaining = (even_positions(steps) * steps).round()

@@ -39,7 +39,7 @@ def start(comfyui: Path | None, device: str) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--device", choices=["cpu", "cuda"], default="cuda", help="a CPU takes days")
+    parser.add_argument("--device", choices=["cpu", "cuda"], default="cuda", help="one CPU core takes about five hours")
     parser.add_argument("--jobs", type=int, default=8, help="studies at a time; these small models leave a card idle")
     parser.add_argument("--only", nargs="+", metavar="STUDY")
     parser.add_argument("--quick", action="store_true", help="checks that the studies run, and keeps no result")

@@ -1,6 +1,7 @@
 """The trainer's teacher is the user's sampler, whatever lies before it, and nothing else of the graph runs."""
 
 import copy
+import dataclasses
 import gc
 import random
 import time
@@ -433,3 +434,5 @@ def test_any_example_comes_back_from_its_difference_and_leaves_the_graphs_own_al
     assert plain([back.guider.original_conds, back.latent]) == plain([other.guider.original_conds, other.latent])
     assert plain(own.guider.original_conds) == plain(before)
     assert len(stored(own, own, torch.float32)) == 1
+    on_a_card = dataclasses.replace(own, latent=own.latent.to("meta"))
+    assert restored(stored(other, own, torch.float32), on_a_card).latent.is_meta

@@ -191,11 +191,14 @@ def test_a_flash_students_later_steps_stay_under_half_its_reach():
     assert sigmas[1] == pytest.approx(placement.reach / 2, abs=1e-3)
 
 
-def test_counts_above_the_trained_ones_take_the_first_jump_of_the_highest():
+def test_counts_above_the_trained_ones_take_the_first_and_last_jump_of_the_highest():
     placement = Placement.for_model(EPSILON, predicts_noise=True, counts=(4, 8))
-    stops = [float(placement.positions(steps)[1]) for steps in (4, 8, 9, 32, 127)]
-    assert stops[0] < stops[1]
-    assert stops[1:] == pytest.approx([stops[1]] * 4)
+    four, eight = placement.positions(4), placement.positions(8)
+    assert four[1] < eight[1] and four[-2] > eight[-2]
+    for steps in (9, 32, 127):
+        assert torch.allclose(placement.positions(steps)[[0, 1, -2, -1]], eight[[0, 1, -2, -1]])
+    # Between the ends, 14 steps halve each of the six jumps.
+    assert torch.allclose(placement.positions(14)[1:-1:2], eight[1:-1])
 
 
 @pytest.mark.parametrize("predicts_noise", [True, False])

@@ -82,8 +82,11 @@ def _rebuilt(difference: Any, own: Any, tensors: Tensors) -> Any:
     if difference is SAME:
         return own
     kind, content = difference
-    if kind in ("tensor", "value"):
-        return tensors[content] if kind == "tensor" else content
+    if kind == "value":
+        return content
+    if kind == "tensor":
+        # A patch may keep its own on the card, and never move it again.
+        return tensors[content].to(own.device if isinstance(own, Tensor) else "cpu")
     theirs = _members(own)
     keys = {str(key): key for key in theirs}
     members = {

@@ -8,8 +8,9 @@ from typing import Any
 import comfy.model_management
 import torch
 from built_in import parts_of, pictures
+from fewstep.evaluation import score
 from fewstep.evaluation.judge import Way
-from fewstep.evaluation.metrics import Dino, kernel_distance, paired_kernel_terms
+from fewstep.evaluation.metrics import Dino, kernel_distance
 from fewstep.files import read_tensors, write_tensors
 from fewstep.host.models import demo
 from fewstep.host.models.loading import compute_dtype
@@ -85,12 +86,11 @@ class Scorer:
         teacher = self.converged()
         ours, theirs = found["pictures"].float(), teacher["pictures"].float()
         if self.model == "demo":
-            terms = 1000 * paired_kernel_terms(found["features"], teacher["features"])
-            kid = float(terms.mean()), float(2 * terms.std() / len(terms) ** 0.5)
+            kid = [1000 * part for part in score.Score.of(found["features"], teacher["features"]).kid or ()]
         else:
-            kid = kernel_distance(found["features"], self.converged(REFERENCE_SEED)["features"])
+            kid = list(kernel_distance(found["features"], self.converged(REFERENCE_SEED)["features"]))
         return {
-            "kid": list(kid),
+            "kid": kid,
             "grey": float((ours - theirs).abs().mean()),
             "contrast": float(ours.std((1, 2)).mean() / theirs.std((1, 2)).mean() - 1),
             "shown": found["pictures"][:: max(1, self.count // SHOWN)][:SHOWN].tolist(),

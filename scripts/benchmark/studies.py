@@ -19,11 +19,8 @@ from fewstep.files import read_tensors, write_tensors
 from fewstep.host.models import demo
 from fewstep.host.sampling.solvers import EULER, Solver
 from fewstep.run.opening import Run, open_run
-from fewstep.samplers.noise import Stream
 from fewstep.training.config_file import build_config
-from fewstep.training.generate import generate
 from fewstep.training.objectives.distillation import Distillation
-from fewstep.training.teacher import RolloutSettings, roll_out
 from PIL import Image
 
 from .common import OUTPUT
@@ -123,8 +120,7 @@ def flash_in_stock_nodes(study: Study) -> Result:
     sampling.set_sigmas(sampling.sigmas[sampling.sigmas <= 14.62])
     cut.add_object_patch("model_sampling", sampling)
     easel = replace(scorer, patcher=with_lora(cut, study.folder / "run/adapter.safetensors")).easel
-    stock = {name: scorer.score(easel.solver(Solver("lcm", name), 4)) for name in ("simple",)}
-    return result | {"stock": stock}
+    return result | {"stock": scorer.score(easel.solver(Solver("lcm", "simple"), 4))}
 
 
 def slider(study: Study) -> Result:
@@ -191,22 +187,6 @@ def fewer_steps(study: Study) -> Result:
     return scores
 
 
-def rollouts(study: Study) -> Result:
-    """Grey levels from a rollout of 64 steps."""
-    gaps, steps = {}, RolloutSettings.model_fields["teacher_steps"].default
-    for model, scale in (("cifar10", 1.0), ("demo", 2.0), ("demo", 4.0)):
-        settings = {"method": "shortcut", "model": model, "batch_size": 1 if study.quick else 100}
-        with open_run(build_config(settings | {"output": str(study.folder)}), is_trial=True) as run:
-            net, batch = run.net, run.batches(0)
-            noise, scales = Stream("rollouts").normal(batch.shape, net.device), torch.full(batch.shape[:1], scale)
-            counts = (4, 2, 2) if study.quick else (64, steps, 25)
-            ends = [roll_out(net, noise, count, batch.conditions, scales).end for count in counts[:2]]
-            ends.append(generate(net, "teacher", noise, batch.conditions, counts[2], scale))
-            exact, *others = (run.decode(end, batch).float() for end in ends)
-        gaps[f"{model} {scale:g}"] = [float((each - exact).abs().mean()) for each in others]
-    return gaps
-
-
 CIFAR, SHORT = {"model": "cifar10", "method": "shortcut"}, {"steps": SHORT_RUN}
 # Those that make the shipped adapters come first.
 STUDIES: dict[str, Callable[[Study], Result]] = {
@@ -215,8 +195,8 @@ STUDIES: dict[str, Callable[[Study], Result]] = {
     "demo_shortcut": partial(trained, shipped("shortcut"), (1, 2, 4, 6, 8, 16, 32)),
     "demo_flash": partial(trained, shipped("flash"), (1, 2, 4, 6, 8, 16, 32)),
     "teacher": teacher,
-    "flash_seed_1": partial(trained, shipped("cifar10_flash") | {"seed": 1}, (4, 8, 16)),
-    "shortcut_seed_1": partial(trained, CIFAR | {"seed": 1}, (4, 6, 8, 16, 32)),
+    "flash_seed_1": partial(trained, shipped("cifar10_flash") | {"seed": 1}, (4, 8)),
+    "shortcut_seed_1": partial(trained, CIFAR | {"seed": 1}, (4, 8)),
     "repair": repair,
     "fewer_steps": fewer_steps,
     "one_step": partial(trained, CIFAR | {"for_steps": 1}, (1,)),
@@ -225,9 +205,5 @@ STUDIES: dict[str, Callable[[Study], Result]] = {
     "short_seed_1": partial(trained, CIFAR | SHORT | {"seed": 1}, (4,)),
     "rate_low": partial(trained, CIFAR | SHORT, (4,), prepare=starting_at(BEST_RATE / 10)),
     "rate_high": partial(trained, CIFAR | SHORT, (4,), prepare=starting_at(BEST_RATE * 10)),
-    "rollouts": rollouts,
-    "rate_set": partial(trained, CIFAR | SHORT | {"lr": BEST_RATE}, (4,)),
     "two_steps": partial(trained, CIFAR | {"for_steps": [2, 4]}, (2, 4)),
-    "fashion_flash": partial(trained, FASHION | {"method": "flash"}, (4, 6, 8, 16, 32)),
-    "lcm": partial(trained, CIFAR | LCM | {"steps": 480}, (4, 8), prepare=as_lcm),
 }

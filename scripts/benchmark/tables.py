@@ -21,10 +21,10 @@ def _cells(*seeds: Score, keeps_picture: bool = True) -> list[str]:
 
 
 def _rows(name: str, *seeds: Results | None, keeps_picture: bool = True) -> list[list[str]]:
-    runs = [run for run in seeds if run]
+    runs = [run["scores"] for run in seeds if run]
     return [
-        [name, steps, *_cells(*(run["scores"][steps] for run in runs), keeps_picture=keeps_picture)]
-        for steps in (runs[0]["scores"] if runs else ())
+        [name, steps, *_cells(*filter(None, (run.get(steps) for run in runs)), keeps_picture=keeps_picture)]
+        for steps in (runs[0] if runs else ())
     ]
 
 
@@ -34,8 +34,7 @@ def headline(results: Results) -> str:
     rows += [[f"Rival: {solver}", str(calls), *_cells(teacher[str(calls)])] for calls, solver in RIVALS.items()]
     rows += _rows("Shortcut", results["cifar10_shortcut"], results.get("shortcut_seed_1"))
     rows += _rows("Flash", results["cifar10_flash"], results.get("flash_seed_1"), keeps_picture=False)
-    for scheduler, score in results["cifar10_flash"]["stock"].items():
-        rows.append([f"Flash in Load LoRA: lcm, {scheduler}", "4", *_cells(score, keeps_picture=False)])
+    rows.append(["Flash in the stock nodes", "4", *_cells(results["cifar10_flash"]["stock"], keeps_picture=False)])
     return table(["Sampler", "Calls", *MEASURES], rows)
 
 
@@ -43,12 +42,11 @@ def settings(results: Results) -> str:
     rows = _rows("Shortcut, `steps: 240`", results["short_seed_0"], results.get("short_seed_1"))
     rows += _rows("Shortcut, `for_steps: 1`", results.get("one_step"))
     rows += _rows("Shortcut, `for_steps: [2, 4]`", results.get("two_steps"))
-    rows += _rows("LCM-LoRA", results.get("lcm"), keeps_picture=False)
     return table(["Run", "Calls", *MEASURES], rows)
 
 
 def rates(results: Results) -> str:
-    runs = {"0.0001": "rate_low", "0.0003, the default": "short_seed_0", "0.01": "rate_high", "`lr: 1e-3`": "rate_set"}
+    runs = {"0.0001": "rate_low", "0.0003, the default": "short_seed_0", "0.01": "rate_high"}
     rows = [[first, f"{results[run]['rate']:.2g}", *_cells(results[run]["scores"]["4"])] for first, run in runs.items()]
     return table(["First rate", "Rate found", *MEASURES], rows)
 
@@ -57,7 +55,6 @@ def fashion(results: Results) -> str:
     slider = results["slider"]
     ways = {"Teacher, Euler with CFG": slider["euler"]}
     ways |= {f"Shortcut, guidance {scale}": scores for scale, scores in slider["slider"].items()}
-    ways |= {"Flash": results["fashion_flash"]["scores"]}
     ways |= {f"`{name}`": results[name]["scores"] for name in ("demo_shortcut", "demo_flash")}
 
     def cell(name: str, score: Score | None) -> str:
@@ -82,11 +79,6 @@ def fewer_steps(results: Results) -> str:
     return table(["Sampler", "Steps", *MEASURES], rows)
 
 
-def rollouts(results: Results) -> str:
-    rows = [[*key.split(), *(f"{gap:.1f}" for gap in gaps)] for key, gaps in results["rollouts"].items()]
-    return table(["Teacher", "CFG", "Rollout, 16 steps", "Euler, 25 steps"], rows)
-
-
 def picture(results: Results) -> None:
     teacher = results["teacher"]["scores"]
     shown = {steps_label("Teacher", 24): teacher["24"], steps_label("Best solver", 4): teacher["4"]}
@@ -100,7 +92,7 @@ def picture(results: Results) -> None:
 
 
 def publish(results: Results) -> None:
-    for section in (headline, settings, rates, fashion, repair, fewer_steps, rollouts):
+    for section in (headline, settings, rates, fashion, repair, fewer_steps):
         try:
             rewrite(section.__name__, section(results))
         except KeyError as missing:

@@ -20,7 +20,8 @@ from .distillation import Jumps
 from .steps import StepSettings, draw_steps
 
 UNGUIDED_SHARE = NEGATIVE_SHARE = 0.5
-HISTORY = 0.5
+# About where the trained jumps' own settle. The LoRA cannot tell a jump from its neighbours, so theirs must be near.
+HISTORY = 0.3
 # From three steps on, DMD doubled the cost and changed no score.
 DMD_FOR_FEWEST_STEPS = (0.0, 10.0, 10.0, 10.0)
 
