@@ -7,6 +7,7 @@ import subprocess
 import sys
 from dataclasses import replace
 
+import comfy.k_diffusion.sampling
 import comfy.sample
 import comfy.samplers
 import pytest
@@ -28,6 +29,7 @@ from fewstep.host.sampling.prompted import prompted_easel
 from fewstep.host.sampling.samplers import plan_for_adapter, run_sampler
 from fewstep.host.sampling.solvers import EULER, Solver, plain_solvers
 from fewstep.nodes import compare
+from fewstep.samplers.noise import Stream
 from harness import ROOT
 from PIL import Image
 from safetensors.torch import save_file
@@ -50,7 +52,8 @@ def stock(model, steps, cfg, sampler, scheduler, latent=None, negative="", seed=
     """What KSampler draws for a bag."""
     latent = torch.zeros(1, 4, 14, 14) if latent is None else latent
     noise, texts = comfy.sample.prepare_noise(latent, seed), (encoded("bag"), encoded(negative))
-    return comfy.sample.sample(model, noise, steps, cfg, sampler, scheduler, *texts, latent, seed=seed, **more)
+    fresh = Stream("fresh noise", seed, 0).below(2**31)
+    return comfy.sample.sample(model, noise, steps, cfg, sampler, scheduler, *texts, latent, seed=fresh, **more)
 
 
 def run_node(monkeypatch, **inputs):
@@ -111,6 +114,20 @@ def test_another_trainers_accelerator_gets_its_own_stock_sampler(name, sampler, 
     save_file(read_tensors(FLASH), path := tmp_path / f"{name}.safetensors")
     expected = stock(apply_adapter(parts_of("demo")[0], path, 1, "flash"), 3, 1, sampler, "sgm_uniform")
     assert torch.equal(pictures(student(easel_of("demo", ["bag"], 5), path, 3), 1), decoded(expected))
+
+
+def test_a_stock_sampler_adds_noise_that_no_picture_has_had(monkeypatch):
+    noises = []
+
+    def sample(model, x, sigmas, extra_args, **_):
+        noises.extend([model.noise, comfy.k_diffusion.sampling.default_noise_sampler(x, extra_args["seed"])(0, 0)])
+        return x
+
+    monkeypatch.setattr("fewstep.host.sampling.drawing.CELLS_PER_BATCH", 1)
+    easel = easel_of("demo", ["bag"])
+    example = replace(easel.example(0), sampler=comfy.samplers.KSAMPLER(sample))
+    pictures(replace(easel, example=lambda _: example).own(), 3)
+    assert len(torch.cat(noises[-6:]).unique(dim=0)) == 6
 
 
 def test_a_masked_latent_is_redrawn_from_the_users_own_noise_level():

@@ -15,6 +15,7 @@ from torch import Tensor
 
 from ...adapter_file import read_adapter_info, read_weights
 from ...evaluation.judge import Drawn, Way
+from ...samplers.noise import Stream
 from ..models.example import Example, decoded
 from ..models.lora_keys import lora_patches
 from .adapters import apply_adapter, loaded_adapter
@@ -94,8 +95,10 @@ class Easel:
             for first in range(0, len(numbers), size):
                 batch = numbers[first : first + size]
                 latent, noise = _start(own, len(batch), generator)
-                # A stock sampler that adds noise would give each batch of a prompt the same.
-                seed = self.seed + number + (0 if loaded_adapter(example.guider.model_patcher) else first << 32)
+                seed, patcher = self.seed + number, example.guider.model_patcher
+                if not loaded_adapter(patcher) and (first or patcher.load_device.type == "cpu"):
+                    # A stock sampler would add the same noise to each batch, and on a CPU the starting noise again.
+                    seed = Stream("fresh noise", seed, first).below(2**31)
                 started = time.perf_counter()
                 latent = _sample(example, latent, noise, seed)
                 seconds = (time.perf_counter() - started) / len(batch)
