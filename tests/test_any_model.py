@@ -239,7 +239,7 @@ def in_int8(patcher):
 @pytest.mark.slow
 def test_an_int8_mlp_that_skips_its_last_layers_call_trains_and_keeps_its_adapter(train_on, tmp_path, monkeypatch):
     name, path = "minimax_h3_pruned", tmp_path / "loras/adapter.safetensors"
-    monkeypatch.setattr(comfy.sd, "load_diffusion_model", lambda file, **_: in_int8(census_models.build(name)))
+    monkeypatch.setattr(census_loaders, "build", lambda _: in_int8(census_models.build(name)))
     training = train_on(sampler(name), name, method="flash", for_steps=1)
     example = training.collate([1]).conditions[0].example
     [cond] = example.guider.original_conds["positive"]
