@@ -33,21 +33,20 @@ def headline(results: Results) -> str:
     rows = [["Teacher: ipndm, beta", "24", *_cells(teacher["24"])]]
     rows += [[f"Rival: {solver}", str(calls), *_cells(teacher[str(calls)])] for calls, solver in RIVALS.items()]
     rows += _rows("Shortcut", results["cifar10_shortcut"], results.get("shortcut_seed_1"))
+    rows += _rows("Shortcut, `for_steps: 1`", results.get("one_step"))
+    rows += _rows("Shortcut, `for_steps: [2, 4]`", results.get("two_steps"))
     rows += _rows("Flash", results["cifar10_flash"], results.get("flash_seed_1"), keeps_picture=False)
     rows.append(["Flash in the stock nodes", "4", *_cells(results["cifar10_flash"]["stock"], keeps_picture=False)])
     return table(["Sampler", "Calls", *MEASURES], rows)
 
 
-def settings(results: Results) -> str:
-    rows = _rows("Shortcut, `steps: 240`", results["short_seed_0"], results.get("short_seed_1"))
-    rows += _rows("Shortcut, `for_steps: 1`", results.get("one_step"))
-    rows += _rows("Shortcut, `for_steps: [2, 4]`", results.get("two_steps"))
-    return table(["Run", "Calls", *MEASURES], rows)
-
-
 def rates(results: Results) -> str:
-    runs = {"0.0001": "rate_low", "0.0003, the default": "short_seed_0", "0.01": "rate_high"}
-    rows = [[first, f"{results[run]['rate']:.2g}", *_cells(results[run]["scores"]["4"])] for first, run in runs.items()]
+    starts = {"0.0001": ["rate_low"], "0.0003, the default": ["short_seed_0", "short_seed_1"], "0.01": ["rate_high"]}
+    runs = {first: [results[name] for name in names] for first, names in starts.items()}
+    rows = [
+        [first, " / ".join(f"{run['rate']:.2g}" for run in own), *_cells(*(run["scores"]["4"] for run in own))]
+        for first, own in runs.items()
+    ]
     return table(["First rate", "Rate found", *MEASURES], rows)
 
 
@@ -92,7 +91,7 @@ def picture(results: Results) -> None:
 
 
 def publish(results: Results) -> None:
-    for section in (headline, settings, rates, fashion, repair, fewer_steps):
+    for section in (headline, rates, fashion, repair, fewer_steps):
         try:
             rewrite(section.__name__, section(results))
         except KeyError as missing:
