@@ -18,6 +18,7 @@ from built_in import easel_of, parts_of, pictures, student
 from fewstep.adapter_file import read_adapter_info, write_adapter
 from fewstep.cli.evaluate import coco_captions, evaluate
 from fewstep.cli.main import build_parser
+from fewstep.cli.sample import open_easel
 from fewstep.errors import FewStepError
 from fewstep.evaluation.judge import Judge
 from fewstep.evaluation.metrics import Dino, Inception, pixel_features
@@ -30,6 +31,7 @@ from fewstep.host.sampling.samplers import plan_for_adapter, run_sampler
 from fewstep.host.sampling.solvers import EULER, Solver, plain_solvers
 from fewstep.nodes import compare
 from fewstep.samplers.noise import Stream
+from graphs import on_demo, saved_png
 from harness import ROOT
 from PIL import Image
 from safetensors.torch import save_file
@@ -128,6 +130,12 @@ def test_a_stock_sampler_adds_noise_that_no_picture_has_had(monkeypatch):
     example = replace(easel.example(0), sampler=comfy.samplers.KSAMPLER(sample))
     pictures(replace(easel, example=lambda _: example).own(), 3)
     assert len(torch.cat(noises[-6:]).unique(dim=0)) == 6
+
+
+def test_the_commands_keep_a_graphs_own_scheduler(tmp_path):
+    words = ["sample", "--workflow", saved_png(tmp_path, on_demo(scheduler="karras")), "--prompt", "bag"]
+    example = open_easel(build_parser().parse_args([*words, "--output", str(tmp_path)]), lambda _: ["bag"]).example(0)
+    assert torch.allclose(example.sigmas, comfy.samplers.calculate_sigmas(example.sampling, "karras", 3))
 
 
 def test_a_masked_latent_is_redrawn_from_the_users_own_noise_level():

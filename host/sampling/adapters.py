@@ -72,10 +72,11 @@ def adapter_path(name: str) -> Path:
 
 
 def as_trained(patcher: Any, info: AdapterInfo | None) -> Any:
-    """A clone with the shift that the adapter's teacher had, unless the user has set one."""
+    """With the shift that the adapter's teacher had. `patcher` itself if there is none, or the user has set one."""
+    if not info or info.shift is None or "model_sampling" in patcher.object_patches:
+        return patcher
     clone = patcher.clone()
-    if info and info.shift is not None and "model_sampling" not in patcher.object_patches:
-        clone.add_object_patch("model_sampling", shifted(patcher.get_model_object("model_sampling"), info.shift))
+    clone.add_object_patch("model_sampling", shifted(patcher.get_model_object("model_sampling"), info.shift))
     return clone
 
 
@@ -107,7 +108,7 @@ def apply_adapter(
     double_check = DoubleCheck(path.name, info, file_digest(path), Probes.of(patcher, patches))
     double_check.require_absent(patcher)
 
-    patched, pairs = as_trained(patcher, info), {}
+    patched, pairs = as_trained(patcher, info).clone(), {}
     if info is not None and strength and not (was_merged or always_merge):
         pairs = take_unmerged(patcher, patches, strength)
     if pairs:
