@@ -9,17 +9,28 @@ import zlib
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 import torch
-from safetensors import SafetensorError, safe_open
-from safetensors.torch import save
+from safetensors import SafetensorError
+from safetensors.torch import load, save
 from torch import Tensor
 
 from .errors import FewStepError
 
 ADAPTER_NAME = "adapter.safetensors"
 SNAPSHOTS_NAME = "snapshots"
+METADATA = "__metadata__"
+UNREADABLE = (
+    OSError,
+    SafetensorError,
+    ValueError,
+    LookupError,
+    TypeError,
+    AttributeError,
+    OverflowError,
+    RecursionError,
+)
 # safetensors' own limit.
 MAX_HEADER_BYTES = 100_000_000
 # On Windows a file cannot be replaced while a virus scanner or an indexer has it open.
@@ -80,46 +91,58 @@ def write_tensors(path: Path, tensors: dict[str, Tensor], metadata: dict[str, st
         # safetensors writes metadata in a random order. The header is JSON, after its length in eight bytes.
         with scratch.open("rb+") as file:
             header = json.loads(file.read(int.from_bytes(file.read(8), "little")))
-            header["__metadata__"] = dict(sorted(metadata.items()))
+            header[METADATA] = dict(sorted(metadata.items()))
             file.seek(8)
             file.write(json.dumps(header, separators=(",", ":"), ensure_ascii=False).encode())
 
 
-def _damaged(path: Path, error: object) -> FewStepError:
-    return FewStepError(f"{path.name} is truncated or is not a safetensors file ({error}). Download or copy it again.")
+@contextmanager
+def _opened(path: Path) -> Iterator[tuple[dict[str, Any], BinaryIO]]:
+    """The header, and the file just past it.
 
-
-def read_header(path: Path) -> dict[str, Any]:
-    """Each tensor's dtype and shape, and `__metadata__`. safetensors maps the whole file, which may not fit in RAM."""
+    Not safetensors' own reader. That maps the whole file, which may not fit in RAM. It also opens the path twice, so
+    it mixes two files when a run saves in between.
+    """
     try:
         with path.open("rb") as file:
             length = int.from_bytes(file.read(8), "little")
             header = json.loads(file.read(min(length, MAX_HEADER_BYTES)))
-        ends = (entry["data_offsets"][1] for name, entry in header.items() if name != "__metadata__")
-        if (size := 8 + length + max(ends, default=0)) != path.stat().st_size:
-            raise ValueError(f"it has {path.stat().st_size:,} bytes, not {size:,}")
-        if not all(isinstance(text, str) for text in (header.get("__metadata__") or {}).values()):
-            raise ValueError("its metadata is not text")
-    except (OSError, ValueError, LookupError, TypeError, AttributeError, RecursionError) as error:
-        raise _damaged(path, error) from error
-    return header
+            sizes = (len(range(*entry["data_offsets"])) for name, entry in header.items() if name != METADATA)
+            if (wanted := 8 + length + sum(sizes)) != (size := os.fstat(file.fileno()).st_size):
+                raise ValueError(f"it has {size:,} bytes, not {wanted:,}")
+            if not all(isinstance(text, str) for text in (header.get(METADATA) or {}).values()):
+                raise ValueError("its metadata is not text")
+            yield header, file
+    except UNREADABLE as error:
+        raise FewStepError(
+            f"{path.name} is truncated or is not a safetensors file ({error}). Download or copy it again."
+        ) from error
+
+
+def read_header(path: Path) -> dict[str, Any]:
+    """Each tensor's dtype and shape, and the metadata."""
+    with _opened(path) as (header, _):
+        return header
 
 
 def read_metadata(path: Path) -> dict[str, str]:
-    return read_header(path).get("__metadata__") or {}
+    return read_header(path).get(METADATA) or {}
 
 
 def tensor_names(path: Path) -> list[str]:
-    return sorted(read_header(path).keys() - {"__metadata__"})
+    return sorted(read_header(path).keys() - {METADATA})
 
 
 def read_tensors(path: Path, names: Iterable[str] | None = None) -> dict[str, Tensor]:
-    try:
-        with safe_open(path, "pt") as file:
-            # Copied out of the memory map, which on Windows would keep the file from being replaced.
-            return {name: file.get_tensor(name).clone() for name in (file.keys() if names is None else names)}
-    except (OSError, SafetensorError) as error:
-        raise _damaged(path, error) from error
+    with _opened(path) as (header, file):
+        tensors, data_start = {}, file.tell()
+        for name in sorted(header.keys() - {METADATA}) if names is None else names:
+            start, end = header[name]["data_offsets"]
+            file.seek(data_start + start)
+            # As a file of its own, so that only one tensor is ever held twice.
+            alone = json.dumps({name: header[name] | {"data_offsets": [0, end - start]}}).encode()
+            tensors |= load(len(alone).to_bytes(8, "little") + alone + file.read(end - start))
+        return tensors
 
 
 def digest_files(*paths: Path) -> str:
