@@ -64,7 +64,6 @@ def plan_run(config: Config, steps: int | None = None) -> Plan:
 
     chosen = {key: kept[key] for key in ("task", "guidance") if key in kept} | config.model_dump(include=set(typed))
     chosen |= {"init": init and str(init), "precision": "fp32" if config.from_scratch else config.precision}
-    chosen["saved_shift"] = saved.identity.get("shift")
     teacher = Teacher(Source(**{each.name: chosen[each.name] for each in fields(Source) if each.name in chosen}))
     shift, sampling = config.shift, teacher.patcher.model.model_sampling
     is_saved = shift and math.isclose(shift, saved.identity.get("shift") or 0)

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from .schedule import per_row
+from .schedule import Schedule, per_row
 
 # In positions. Stock schedulers round theirs.
 SAME_JUMP = 0.015
@@ -25,8 +25,9 @@ class Corrections:
         gaps = (torch.stack([start, stop], 1)[:, None] - torch.tensor(self.jumps).view(-1, 2)).abs().amax(2)
         return torch.cat([gaps, torch.full((len(start), 1), SAME_JUMP)], 1).argmin(1)
 
-    def of_steps(self, positions: Tensor, sizes: Tensor) -> Tensor:
+    def of_steps(self, schedule: Schedule, path: Tensor) -> Tensor:
         """A gain and a history for each step of a sampling. The plain velocity, whose size is zero, has none."""
+        positions, sizes = schedule.position(path), schedule.jumps(path)
         return torch.tensor(self.values)[self.entry(positions[:-1], positions[1:])] * (sizes > 0)[:, None]
 
 

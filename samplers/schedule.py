@@ -40,12 +40,6 @@ def data_to_velocity(x: Tensor, data: Tensor, level: Tensor) -> Tensor:
     return (x - data) / per_row(level, x)
 
 
-def pure_noise(noise: Tensor, level: Tensor) -> Tensor:
-    """Where sampling starts. Epsilon models stop short of s = 1 and expect unit variance there."""
-    s = per_row(level, noise)
-    return noise * torch.hypot(s, 1 - s)
-
-
 @dataclass(frozen=True)
 class Schedule:
     """A model's own noise schedule. Of N ascending sigmas, the i-th stands at position (i + 1) / N."""
@@ -73,6 +67,14 @@ class Schedule:
 
     def to_level(self, sigma: Tensor) -> Tensor:
         return sigma if self.is_flow else sigma / (1 + sigma)
+
+    def path_of(self, sigmas: Tensor) -> Tensor:
+        """The levels of a sampler's sigmas, on the CPU and in full precision."""
+        return self.to_level(sigmas.cpu().double())
+
+    def jumps(self, path: Tensor) -> Tensor:
+        """What a Shortcut model is told at each step down these levels."""
+        return embedded_jump(self, path[:-1], path[1:])
 
     def input_scale(self, level: Tensor) -> Tensor:
         """ComfyUI's x is ours times this."""

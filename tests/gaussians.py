@@ -7,7 +7,7 @@ from types import SimpleNamespace
 import torch
 from fewstep.samplers.noise import Stream, Streams
 from fewstep.samplers.placement import Placement
-from fewstep.samplers.schedule import Schedule, per_row, pure_noise
+from fewstep.samplers.schedule import Schedule, per_row
 from fewstep.training.config_file import build_config
 from fewstep.training.contract import Batch, TeacherPath
 from fewstep.training.objectives import build_objective
@@ -17,6 +17,12 @@ _KEPT = (1 - torch.linspace(0.00085**0.5, 0.012**0.5, 1000).square()).cumprod(0)
 EPSILON = Schedule.from_sigmas(((1 - _KEPT) / _KEPT).sqrt(), is_flow=False)
 UNCONDITIONAL = SimpleNamespace(mean=0.0, deviation=1.0)
 CONDITIONAL = SimpleNamespace(mean=1.0, deviation=0.3, negative=UNCONDITIONAL)
+
+
+def pure_noise(noise, level):
+    """Where sampling starts. Epsilon models stop short of s = 1 and expect unit variance there."""
+    s = per_row(level, noise)
+    return noise * torch.hypot(s, 1 - s)
 
 
 class Gaussians:

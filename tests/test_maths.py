@@ -17,7 +17,6 @@ from fewstep.samplers.schedule import (
     even_positions,
     flash_positions,
     path_velocity,
-    pure_noise,
     velocity_to_data,
 )
 from fewstep.samplers.updates import sample_flash
@@ -25,7 +24,7 @@ from fewstep.training.generate import generate
 from fewstep.training.objectives.consistency import two_jumps
 from fewstep.training.optimizers import Muon
 from fewstep.training.teacher import roll_out, solve_euler
-from gaussians import CONDITIONAL, EPSILON, LINEAR, UNCONDITIONAL, Gaussians
+from gaussians import CONDITIONAL, EPSILON, LINEAR, UNCONDITIONAL, Gaussians, pure_noise
 
 
 class ExactShortcut(Gaussians):
@@ -219,7 +218,7 @@ def test_history_makes_euler_steps_nearly_second_order():
 
 def test_corrections_belong_to_their_jump_and_never_to_the_plain_velocity():
     corrections = Corrections(((1, 0.5), (0.5, 0)), ((0.3, 0), (0.1, 0.2), (0, 0.5)))
-    halves = corrections.of_steps(torch.tensor([1, 0.499, 0]), torch.ones(2))
+    halves = corrections.of_steps(LINEAR, torch.tensor([1, 0.499, 0]))
     assert torch.equal(halves, torch.tensor([[0.3, 0], [0.1, 0.2]]))
-    others = corrections.of_steps(torch.tensor([1, 0.6, 0.595]), torch.tensor([0.4, 0]))
+    others = corrections.of_steps(LINEAR, torch.tensor([1, 0.6, 0.595]))
     assert others.tolist() == [[0, 0.5], [0, 0]]

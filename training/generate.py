@@ -42,5 +42,4 @@ def generate(
     levels, x = net.schedule.level(positions).float(), net.start(noise, conditions)
     if who == "flash":
         return sample_flash(predict, x, levels, ImageNoise(noise, seed))
-    sizes = embedded_jump(net.schedule, levels[:-1], levels[1:])
-    return sample_shortcut(predict, x, levels, corrections.of_steps(positions, sizes) if corrections else None)
+    return sample_shortcut(predict, x, levels, corrections.of_steps(net.schedule, levels) if corrections else None)

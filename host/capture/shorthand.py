@@ -35,8 +35,6 @@ class Source:
     loras: dict[str, float] = field(default_factory=dict)
     clip_skip: int | None = None
     shift: float | None = None
-    saved_shift: float | None = None
-    """A saved run's, in the schedule's own units. In the first release the key was in those too."""
     guidance: tuple[float, float] | None = None
     negative_prompt: str | None = None
     task: str | None = None
@@ -150,8 +148,7 @@ class Builder:
 
         def shift(model: Any, value: float) -> tuple[Any]:
             own, clone = model.model.model_sampling, model.clone()
-            value = value if value == self.source.saved_shift else own_shift(own, family_of(model), value)
-            clone.add_object_patch("model_sampling", shifted(own, value))
+            clone.add_object_patch("model_sampling", shifted(own, own_shift(own, family_of(model), value)))
             return (clone,)
 
         return self.runner.call(self.graph, "shift", shift, model=model, value=self.source.shift)

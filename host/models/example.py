@@ -47,7 +47,8 @@ class Example:
     @property
     def levels(self) -> Tensor:
         """Those of its sampler's steps."""
-        return self.schedule.to_level(self.sigmas.cpu().double()).clamp(max=self.schedule.levels[-1])
+        schedule = self.schedule
+        return schedule.path_of(self.sigmas).clamp(max=schedule.levels[-1])
 
     @property
     def span(self) -> list[float]:

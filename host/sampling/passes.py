@@ -84,7 +84,7 @@ def _trained_sigmas(schedule: Schedule, placement: Placement, sigmas: Tensor) ->
     calls, table = sigmas[sigmas > 0].tolist(), schedule.to_sigma(schedule.levels[1:]).flip(0).tolist()
     # Some schedules repeat their top sigma, so that its position is not 1.
     is_top = math.isclose(sigmas[0], table[0], rel_tol=1e-5)
-    start = 0 if is_top else 1 - float(schedule.position(schedule.to_level(sigmas[0].cpu().double())))
+    start = 0 if is_top else 1 - float(schedule.position(schedule.path_of(sigmas[0])))
     for steps in range(len(calls), FINEST_STEPS + 1):
         first = round(start * steps)
         simple = (table[int(step * (len(table) / steps))] for step in range(first, steps))

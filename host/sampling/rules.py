@@ -11,7 +11,7 @@ from torch import Tensor
 
 from ...adapter_file import AdapterInfo
 from ...errors import FewStepError
-from ...samplers.schedule import FINEST_STEPS, Schedule, embedded_jump
+from ...samplers.schedule import FINEST_STEPS, Schedule
 from ..models.model_schedule import schedule_of
 from ..models.step_hook import takes_guidance
 from .passes import OwnSampler
@@ -40,8 +40,8 @@ def span_positions(info: AdapterInfo | None, schedule: Schedule) -> list[float]:
 def problem_with(info: AdapterInfo, guider: Any, sampler: Any, sigmas: Tensor, latent: Tensor) -> str | None:
     """The rest of a sentence that starts with the adapter's name."""
     schedule = schedule_of(guider.inner_model.model_sampling)
-    levels = schedule.to_level(sigmas.cpu().double())
-    if info.method == "shortcut" and not embedded_jump(schedule, levels[:-1], levels[1:]).any():
+    levels = schedule.path_of(sigmas)
+    if info.method == "shortcut" and not schedule.jumps(levels).any():
         return None
     if span_positions(info, schedule)[0] < LEAST_START and not latent.any():
         return "was trained to go on from a picture or from an earlier pass, and this latent is empty. Connect one."
@@ -72,7 +72,7 @@ def problem_with(info: AdapterInfo, guider: Any, sampler: Any, sigmas: Tensor, l
 def too_few_steps(info: AdapterInfo, schedule: Schedule, stock_sigmas: Tensor) -> str | None:
     """By the steps' mean size, so that a part of a sampling, or a lower denoise, may take fewer."""
     high, low = span_positions(info, schedule)
-    first, last = schedule.position(schedule.to_level(stock_sigmas[[0, -1]].cpu().double())).tolist()
+    first, last = schedule.position(schedule.path_of(stock_sigmas[[0, -1]])).tolist()
     needed = min(info.for_steps, default=0) * min(1, (first - last) / (high - low))
     if len(stock_sigmas) - 1 >= needed - 0.5:
         return None

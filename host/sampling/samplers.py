@@ -12,7 +12,7 @@ from torch import Tensor
 
 from ...errors import FewStepError
 from ...samplers.placement import Placement
-from ...samplers.schedule import embedded_jump, flash_positions
+from ...samplers.schedule import Schedule, flash_positions
 from ..models.model_schedule import schedule_of
 from .adapters import LOADERS
 from .already_loaded import loaded_as_plain_loras
@@ -61,27 +61,28 @@ class MethodSampler(OwnSampler):
         return super().sample(guider, sigmas, extra_args, callback, *rest)
 
 
-def _sigmas(patcher: Any, positions: Tensor) -> Tensor:
-    schedule = schedule_of(patcher.get_model_object("model_sampling"))
+def _schedule(patcher: Any) -> Schedule:
+    return schedule_of(patcher.get_model_object("model_sampling"))
+
+
+def _sigmas(schedule: Schedule, positions: Tensor) -> Tensor:
     return schedule.to_sigma(schedule.level(positions)).float() if positions[0] > positions[-1] else torch.empty(0)
 
 
 def takes_jumps(patcher: Any, sigmas: Tensor) -> bool:
     """Whether any step is wider than the finest, at which a Shortcut model is its teacher."""
-    schedule = schedule_of(patcher.get_model_object("model_sampling"))
-    levels = schedule.to_level(sigmas.double())
-    return bool(embedded_jump(schedule, levels[:-1], levels[1:]).any())
+    schedule = _schedule(patcher)
+    return bool(schedule.jumps(schedule.path_of(sigmas)).any())
 
 
 def _trained_steps(
-    patcher: Any, adapter: Student | None, steps: int, denoise: float
+    schedule: Schedule, adapter: Student | None, steps: int, denoise: float
 ) -> tuple[Tensor, dict[float, float]]:
     """The sigmas, within the adapter's span, and for each the one that an even scheduler has in its place."""
-    schedule = schedule_of(patcher.get_model_object("model_sampling"))
     high, low = span_positions(adapter.info if adapter else None, schedule)
     start = max(low, min(high, denoise))
     trained, even = (
-        _sigmas(patcher, low + placement.positions(steps, start - low))
+        _sigmas(schedule, low + placement.positions(steps, start - low))
         for placement in (adapter.placement if adapter else Placement(), Placement())
     )
     return trained, dict(zip(trained.tolist(), even.tolist(), strict=True))
@@ -92,15 +93,15 @@ def plan_shortcut(patcher: Any, steps: int, denoise: float = 1.0, guidance: floa
     adapter = _require_method(patcher, "shortcut")
     if guidance is not None and adapter and adapter.info:
         require_trained_guidance(adapter.info, guidance)
-    sigmas, stock = _trained_steps(patcher, adapter, steps, denoise)
+    sigmas, stock = _trained_steps(_schedule(patcher), adapter, steps, denoise)
     return MethodSampler(comfy.k_diffusion.sampling.sample_euler, stock, guidance), sigmas
 
 
 def plan_flash(patcher: Any, steps: int, denoise: float = 1.0, spacing: Spacing = "adapter") -> tuple[Any, Tensor]:
-    sigmas, stock = _trained_steps(patcher, _require_method(patcher, "flash"), steps, denoise)
+    schedule = _schedule(patcher)
+    sigmas, stock = _trained_steps(schedule, _require_method(patcher, "flash"), steps, denoise)
     if spacing != "adapter":
-        schedule = schedule_of(patcher.get_model_object("model_sampling"))
-        sigmas, stock = _sigmas(patcher, flash_positions(schedule, spacing, steps, denoise)), {}
+        sigmas, stock = _sigmas(schedule, flash_positions(schedule, spacing, steps, denoise)), {}
     return MethodSampler(sample_flash, stock), sigmas
 
 

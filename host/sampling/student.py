@@ -14,7 +14,7 @@ from ...adapter_file import AdapterInfo
 from ...errors import FewStepError
 from ...samplers.corrections import Corrections, corrected
 from ...samplers.placement import Placement, as_if_at
-from ...samplers.schedule import Schedule, embedded_jump, per_row
+from ...samplers.schedule import Schedule, per_row
 from ..models.step_hook import STUDENT_KEY, adding_to_timestep, takes_guidance
 from . import rules, unmerged
 from .passes import Pass
@@ -111,16 +111,15 @@ class Student:
         return not problem
 
     def _correcting(self, corrections: Corrections, this: Pass) -> Callable[[dict[str, Any]], Tensor]:
-        levels = this.schedule.to_level(this.sigmas.cpu().double())
-        sizes = embedded_jump(this.schedule, levels[:-1], levels[1:])
-        values = (self.strength * corrections.of_steps(this.schedule.position(levels), sizes)).to(this.sigmas.device)
+        values = corrections.of_steps(this.schedule, this.schedule.path_of(this.sigmas))
+        values = (self.strength * values).to(this.sigmas.device)
         return lambda call: corrected(call["denoised"], this.prediction, values[min(this.steps_done, len(values) - 1)])
 
     def _steps(self, info: AdapterInfo, guider: Any, this: Pass) -> Steps:
-        levels = this.schedule.to_level(this.sigmas.cpu().double())
+        levels = this.schedule.path_of(this.sigmas)
         jumps, offsets, guidance = levels[:-1].float(), None, None
         if self.embedding:
-            jumps = embedded_jump(this.schedule, levels[:-1], levels[1:]).float()
+            jumps = this.schedule.jumps(levels).float()
             guidance = rules.guidance_for(info, getattr(this.sampler, "guidance", None) or self.guidance, guider)
             with torch.no_grad():
                 offsets = self.strength * self.embedding(jumps, torch.full_like(jumps, guidance))

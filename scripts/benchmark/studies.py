@@ -1,6 +1,5 @@
 """The quality benchmark's runs. Each study trains what it needs and returns its scores, and needs no other."""
 
-import copy
 import json
 import shutil
 import time
@@ -19,6 +18,7 @@ from fewstep.files import read_tensors, write_tensors
 from fewstep.host.models import demo
 from fewstep.host.sampling.solvers import EULER, Solver
 from fewstep.run.opening import Run, open_run
+from fewstep.samplers.placement import USUAL_TOP
 from fewstep.training.config_file import build_config
 from fewstep.training.objectives.distillation import Distillation
 from PIL import Image
@@ -115,12 +115,9 @@ def as_lcm(run: Run) -> None:
 def flash_in_stock_nodes(study: Study) -> Result:
     """Then as any LoRA, in KSampler's `lcm`, on the model with SD1.5's range of noise."""
     result = trained(shipped("cifar10_flash"), (4, 8, 16), study)
-    scorer, cut = study.scorer("cifar10"), parts_of("cifar10")[0].clone()
-    sampling = copy.deepcopy(cut.get_model_object("model_sampling"))
-    sampling.set_sigmas(sampling.sigmas[sampling.sigmas <= 14.62])
-    cut.add_object_patch("model_sampling", sampling)
-    easel = replace(scorer, patcher=with_lora(cut, study.folder / "run/adapter.safetensors")).easel
-    return result | {"stock": scorer.score(easel.solver(Solver("lcm", "simple"), 4))}
+    scorer, model = study.scorer("cifar10"), with_lora(parts_of("cifar10")[0], study.folder / "run/adapter.safetensors")
+    way = replace(scorer, patcher=model).easel.solver(Solver("lcm", "simple", USUAL_TOP), 4)
+    return result | {"stock": scorer.score(way)}
 
 
 def slider(study: Study) -> Result:
