@@ -118,6 +118,18 @@ def test_most_rows_are_at_the_counts_asked_for_and_no_step_is_longer_than_theirs
     assert (steps.start - steps.stop).max() <= 1 / 2
 
 
+@pytest.mark.parametrize(
+    ("schedule", "asked", "share"),
+    [(EPSILON, {}, 0.1), (EPSILON, {"dmd": 0}, 0), (EPSILON, {"for_steps": [3, 4]}, 0), (LINEAR, {}, 0)],
+)
+def test_an_epsilon_student_for_two_steps_also_learns_one_and_does_not_offer_it(schedule, asked, share):
+    net = Gaussians(schedule=schedule)
+    settings = objective_for(net, **{"method": "shortcut", "for_steps": [2, 4]} | asked).settings
+    steps = draw_steps(net, settings, Stream(0), 4000)
+    assert ((steps.start == 1) & (steps.stop == 0)).float().mean() == pytest.approx(share, rel=0.2)
+    assert 1 not in settings.counts
+
+
 class Fenced(Learning):
     """Records the levels at which any role is called."""
 

@@ -1,5 +1,6 @@
 """The default Shortcut targets: any two points of a teacher rollout give the exact target of a jump."""
 
+from collections.abc import Iterable
 from dataclasses import replace
 from itertools import pairwise
 from typing import Any
@@ -11,7 +12,7 @@ from torch import Tensor, nn
 from ...errors import FewStepError
 from ...samplers.corrections import Corrections, corrected
 from ...samplers.noise import Stream, to_device
-from ...samplers.placement import FEWEST_STEPS
+from ...samplers.placement import FEWEST_STEPS, Placement
 from ...samplers.schedule import embedded_jump, per_row, velocity_to_data
 from ..contract import Denoiser, drop_captions, pick, put, rows_where, take, trained_positions
 from ..settings import PerPhase
@@ -24,6 +25,8 @@ UNGUIDED_SHARE = NEGATIVE_SHARE = 0.5
 HISTORY = 0.3
 # From three steps on, DMD doubled the cost and changed no score.
 DMD_FOR_FEWEST_STEPS = (0.0, 10.0, 10.0, 10.0)
+# Beside a trained count's 1. At a full share, four steps get worse than two.
+ONE_STEP_SHARE = 0.35
 
 
 class ShortcutSettings(StepSettings):
@@ -40,9 +43,17 @@ class ShortcutSettings(StepSettings):
             vars(self)["dmd"] = DMD_FOR_FEWEST_STEPS
         return self
 
+    def count_shares(self, placement: Placement) -> dict[int, float]:
+        """DMD judges finished pictures only. Through one step it also reaches the first call of two.
+
+        That call is weak only where it is held at a reach. A flow student gained nothing.
+        """
+        needs_one_step = self.counts[0] == FEWEST_STEPS and any(self.dmd) and placement.reach is not None
+        return ({1: ONE_STEP_SHARE} if needs_one_step else {}) | super().count_shares(placement)
+
 
 class LearntCorrections:
-    def __init__(self, net: Denoiser, counts: tuple[int, ...]) -> None:
+    def __init__(self, net: Denoiser, counts: Iterable[int]) -> None:
         steps = [(count, jump) for count in counts for jump in pairwise(trained_positions(net, count).tolist())]
         self.table = Corrections(tuple(jump for _, jump in steps))
         # In the last of two steps, history leaves grain. Other jumps keep the history that they start with.
@@ -76,7 +87,7 @@ class RolloutJumps:
                 key="method",
             )
         self.net, self.settings, self.pool = net, settings, pool
-        self.corrections = LearntCorrections(net, settings.counts)
+        self.corrections = LearntCorrections(net, settings.count_shares(net.placement))
 
     def __call__(self, step: int, phase: int, stream: Stream) -> Jumps:
         net, rollout = self.net, self.pool.rollout(step)

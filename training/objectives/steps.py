@@ -9,7 +9,7 @@ from torch import Tensor
 
 from ...errors import FewStepError
 from ...samplers.noise import Stream
-from ...samplers.placement import USUAL_COUNT, main_count
+from ...samplers.placement import USUAL_COUNT, Placement, main_count
 from ...samplers.schedule import FINEST_STEPS
 from ..contract import Denoiser, TeacherPath, span_of
 from ..settings import PHASES, repeated
@@ -40,6 +40,10 @@ class StepSettings(DistillationSettings):
     def counts(self) -> tuple[int, ...]:
         return self.for_steps
 
+    def count_shares(self, placement: Placement) -> dict[int, float]:
+        """The counts whose own jumps are learnt, and how often each is drawn."""
+        return {count: min(1, USUAL_COUNT / count) for count in self.counts}
+
     def on(self: S, path: TeacherPath) -> S:
         own, counts = len(path.levels) - 1, self.for_steps or DEFAULT_COUNTS
         changes: dict[str, object] = {}
@@ -69,11 +73,14 @@ class Steps:
 
 
 def draw_steps(net: Denoiser, settings: StepSettings, stream: Stream, rows: int) -> Steps:
-    counts, (high, low) = torch.tensor(settings.counts).float(), span_of(net)
+    (counts, shares), (high, low) = (
+        torch.tensor([*settings.count_shares(net.placement).items()]).float().T,
+        span_of(net),
+    )
     kind, share = stream.uniform(rows), stream.uniform(rows)
     most = len(net.path.levels) - 1 if net.path.is_distilled else MOST_STEPS
-    count = counts[stream.choice((USUAL_COUNT / counts).clamp(max=1), rows)]
-    count = torch.where(kind < settings.other_share, counts[0] * (most / counts[0]) ** share, count)
+    count, fewest = counts[stream.choice(shares, rows)], settings.counts[0]
+    count = torch.where(kind < settings.other_share, fewest * (most / fewest) ** share, count)
     partial = kind < settings.other_share * PARTIAL_SHARE
     denoise = torch.where(partial, LOWEST_DENOISE + (1 - LOWEST_DENOISE) * share, 1.0)
     count = torch.where(partial, main_count(settings.counts) * denoise ** stream.uniform(rows), count)
