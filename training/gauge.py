@@ -23,8 +23,8 @@ from .teacher import Rollout, RolloutSettings, roll_out
 
 FEWEST_ROWS, MOST_ROWS = 8, 16
 # What four updates should change, as a share of what is left to learn. The best rates of two unlike teachers, which
-# were 1e-3 and 3e-3, both gave about this. Flash's errors do not add up over steps here, so its share is smaller.
-MOVEMENT = {"shortcut": 0.27, "flash": 0.11}
+# were 1e-3 and 3e-3, both gave about this. It is smaller where the errors are of one call, and do not add up over steps.
+MOVEMENT_OVER_STEPS, MOVEMENT_OF_ONE_CALL = 0.27, 0.11
 # A weak measure: DMD and the GAN trade distance for realism, and no model can predict the data's own noise.
 TIGHT, LOOSE = 1.4, 2.0
 
@@ -79,8 +79,9 @@ def build_gauge(net: Denoiser, config: Config, batch: Batch) -> Gauge:
         return visible(torch.cat(found), bound), visible(torch.cat(wanted), bound)
 
     seeks_realism = isinstance(settings, DistillationSettings) and any((*settings.dmd, *settings.adversarial))
+    movement = MOVEMENT_OVER_STEPS if config.method == "shortcut" and steps > 1 else MOVEMENT_OF_ONE_CALL
     return Gauge(
         follow_path if config.method == "shortcut" else predict_ends,
         LOOSE if seeks_realism else TIGHT,
-        movement=MOVEMENT[config.method] if isinstance(settings, StepSettings) else None,
+        movement=movement if isinstance(settings, StepSettings) else None,
     )
