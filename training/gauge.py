@@ -23,7 +23,7 @@ from .teacher import Rollout, RolloutSettings, roll_out
 
 FEWEST_ROWS, MOST_ROWS = 8, 16
 # What four updates should change, as a share of what is left to learn. The best rates of two unlike teachers, which
-# were 1e-3 and 3e-3, both gave about this. It is smaller where the errors are of one call, and do not add up over steps.
+# were 1e-3 and 3e-3, both gave about this. It is smaller for the error of one call, which does not add up over steps.
 MOVEMENT_OVER_STEPS, MOVEMENT_OF_ONE_CALL = 0.27, 0.11
 # A weak measure: DMD and the GAN trade distance for realism, and no model can predict the data's own noise.
 TIGHT, LOOSE = 1.4, 2.0
