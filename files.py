@@ -135,7 +135,8 @@ def tensor_names(path: Path) -> list[str]:
 
 def read_tensors(path: Path, names: Iterable[str] | None = None) -> dict[str, Tensor]:
     with _opened(path) as (header, file):
-        tensors, data_start = {}, file.tell()
+        tensors: dict[str, Tensor] = {}
+        data_start = file.tell()
         for name in sorted(header.keys() - {METADATA}) if names is None else names:
             start, end = header[name]["data_offsets"]
             file.seek(data_start + start)
