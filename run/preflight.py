@@ -13,7 +13,7 @@ import folder_paths
 import psutil
 
 from ..errors import FewStepError
-from ..files import read_header
+from ..files import METADATA, read_header
 from ..host.capture.reading import MODEL_FILE, read_source
 from ..host.capture.shorthand import Source
 from ..host.models import cifar10, demo
@@ -88,7 +88,7 @@ def _check_memory(largest: Path, needed: int) -> None:
 
 
 def _check_disk(config: Config, model: Path) -> None:
-    shapes = {name: entry["shape"] for name, entry in read_header(model).items() if name != "__metadata__"}
+    shapes = {name: entry["shape"] for name, entry in read_header(model).items() if name != METADATA}
     own = [shape for name, shape in shapes.items() if "diffusion_model." in name] or shapes.values()
     values = config.rank * sum(shape[0] + math.prod(shape[1:]) for shape in own if len(shape) > 1)
     folder = config.folder.absolute()

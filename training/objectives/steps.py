@@ -73,10 +73,8 @@ class Steps:
 
 
 def draw_steps(net: Denoiser, settings: StepSettings, stream: Stream, rows: int) -> Steps:
-    (counts, shares), (high, low) = (
-        torch.tensor([*settings.count_shares(net.placement).items()]).float().T,
-        span_of(net),
-    )
+    counts, shares = torch.tensor([*settings.count_shares(net.placement).items()]).float().T
+    high, low = span_of(net)
     kind, share = stream.uniform(rows), stream.uniform(rows)
     most = len(net.path.levels) - 1 if net.path.is_distilled else MOST_STEPS
     count, fewest = counts[stream.choice(shares, rows)], settings.counts[0]
