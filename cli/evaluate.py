@@ -98,7 +98,7 @@ def evaluate(arguments: Namespace) -> None:
     ways = [way for name, path in students.items() for way in easel.adapter(path, counts, name)]
     device = comfy.model_management.get_torch_device()
     # By the name of the Frechet distance that each gives.
-    networks: dict[str, Any] = {"fd_dinov2": Dino(None, device)}
+    networks: dict[str, Any] = {"fd_dinov2": Dino(device)}
     networks |= {"fid": Inception(device)} if arguments.inception else {}
     # The teacher's pictures set the size at which all are judged.
     networks["fd_dinov2"](next(easel.solver(EULER, 1).draw(1)).pictures[:, 0])

@@ -110,7 +110,6 @@ class Judge:
         self.count, self.shown, self.networks, self.clip_score = count, shown, networks, clip_score
         self.search_count = min(count, max(LEAST_FOR_KID, count // SEARCH_SHARE))
         self.on_progress, self._done, self._total = on_progress, 0, 0
-        self._rows: list[Row] = []
 
     def compare(
         self, own: Way, plain: Callable[[int], Sequence[Way]], judged: Sequence[Way], rivals: Sequence[Way] = (),
@@ -121,30 +120,32 @@ class Judge:
         # Equal time is counted in passes. By the clock, a busy machine would change the rival and with it the verdict.
         equal = {way: math.ceil(way.steps * way.passes / own.passes) for way in judged}
         counts = sorted({*plain_steps, *equal.values(), *(way.steps for way in judged)})
-        ways = [own, *judged, *rivals, *others]
-        self._total = self.count * sum(way.steps for way in ways) + sum(self._work(plain(steps)) for steps in counts)
-        rows = {way: self._add([way]) for way in ways}
-        plain_rows = {steps: self._add(plain(steps)) for steps in counts}
+        ways, searches = [*judged, *rivals, *others], sum(self._work(plain(steps)) for steps in counts)
+        self._total = self.count * sum(way.steps for way in (own, *ways)) + searches
+        yours = self.measure(own)
+        rows = {way: self.measure(way, yours) for way in ways}
+        plain_rows = {steps: self._best(plain(steps), yours) for steps in counts}
         same_steps = {rows[way]: plain_rows[way.steps] for way in judged}
         same_time = {rows[way]: plain_rows[equal[way]] for way in judged}
-        return Comparison(self._rows, list(same_steps), [rows[way] for way in rivals], same_steps, same_time)
+        every_row = [yours, *rows.values(), *plain_rows.values()]
+        return Comparison(every_row, list(same_steps), [rows[way] for way in rivals], same_steps, same_time)
 
     def _work(self, choices: Sequence[Way]) -> int:
         """Pictures times steps."""
         return choices[0].steps * (self.search_count * len(choices) + self.count * (self.search_count < self.count))
 
-    def _add(self, choices: Sequence[Way]) -> Row:
+    def _best(self, choices: Sequence[Way], own: Row) -> Row:
         """The best is chosen on some of the pictures that score it. That can flatter a rival, and never an adapter."""
         count = self.search_count if len(choices) > 1 else self.count
-        best = min((self._measure(way, count) for way in choices), key=lambda row: row.score.distance)
-        self._rows.append(best if count == self.count else self._measure(best.way, self.count))
-        return self._rows[-1]
+        best = min((self.measure(way, own, count) for way in choices), key=lambda row: row.score.distance)
+        return best if count == self.count else self.measure(best.way, own)
 
-    def _measure(self, way: Way, count: int) -> Row:
+    def measure(self, way: Way, own: Row | None = None, count: int | None = None) -> Row:
+        """Against `own`, the row of the user's settings, which is itself measured with none."""
         shown: dict[int, Tensor] = {}
         numbers: list[int] = []
         parts, seconds, agreement = defaultdict(list), [], []
-        for batch in way.draw(count):
+        for batch in way.draw(count or self.count):
             length = batch.pictures.shape[1]
             frames = batch.pictures[:, torch.linspace(0, length - 1, min(FRAMES, length)).long()]
             middle = batch.pictures[:, length // 2]
@@ -157,13 +158,12 @@ class Judge:
             seconds.append(batch.seconds)
             self._done += len(middle) * way.steps
             self.on_progress(self._done, self._total)
-        features = {name: torch.cat(own)[torch.tensor(numbers).argsort()] for name, own in parts.items()}
+        features = {name: torch.cat(found)[torch.tensor(numbers).argsort()] for name, found in parts.items()}
         scored = next(iter(self.networks))
-        own = self._rows[0].features if self._rows else features
         return Row(
             way,
             features,
-            Score.of(features[scored], own[scored][:count]),
+            Score.of(features[scored], (own.features if own else features)[scored][:count]),
             median(seconds),
             [shown[number] for number in sorted(shown)],
             mean_of(torch.tensor(agreement)) if agreement else None,

@@ -2,9 +2,8 @@
 
 import os
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from concurrent.futures import Future
-from itertools import islice
 from threading import Thread
 from typing import Any, NamedTuple
 
@@ -60,33 +59,25 @@ def judged_size(picture_side: int) -> int:
 class Dino:
     """The pooled output of DINOv2-small, on 8-bit pictures of shape (rows, height, width, 3)."""
 
-    def __init__(self, size: int | None, device: torch.device, seconds: float | None = None) -> None:
-        """With no `size`, the first pictures set it. `seconds` limits the wait for a download."""
+    def __init__(self, device: torch.device, seconds: float | None = None) -> None:
+        """`seconds` limits the wait for a download."""
         # Not AutoModel, which asks the hub for an adapter even when told to use the cache.
         from transformers import Dinov2Model
 
         self.model = _pretrained(Dinov2Model, DINO, seconds, use_safetensors=True).to(device).eval()
-        self.size, self.device = size, device
+        self.device = device
+        self.size: int | None = None
+        """At which it sees all pictures. The first ones set it."""
         self.mean, self.deviation = (
             torch.tensor(values, device=device)[:, None, None] for values in (IMAGENET_MEAN, IMAGENET_DEVIATION)
         )
 
-    def __call__(self, pictures: Tensor) -> Tensor:
-        return self.of_all(pictures.split(BATCH))
-
     @torch.no_grad()
-    def of_all(self, batches: Iterable[Tensor]) -> Tensor:
-        """Batches may be of any size and shape. Only the features are kept."""
-        small = (picture for batch in batches for picture in self._resized(batch))
-        features = [torch.empty(0, self.model.config.hidden_size)]
-        while part := list(islice(small, BATCH)):
-            pixels = (torch.stack(part).to(self.device) / 255 - self.mean) / self.deviation
-            features.append(self.model(pixels).pooler_output.float().cpu())
-        return torch.cat(features).double()
-
-    def _resized(self, pictures: Tensor) -> Tensor:
+    def __call__(self, pictures: Tensor) -> Tensor:
         self.size = self.size or judged_size(max(pictures.shape[1:3]))
-        return functional.interpolate(pictures.movedim(-1, 1), (self.size, self.size), mode="bicubic", antialias=True)
+        small = functional.interpolate(pictures.movedim(-1, 1), (self.size, self.size), mode="bicubic", antialias=True)
+        pixels = (small.to(self.device) / 255 - self.mean) / self.deviation
+        return torch.cat([self.model(part).pooler_output.cpu() for part in pixels.split(BATCH)]).double()
 
 
 def pixel_features(pictures: Tensor) -> Tensor:
@@ -136,25 +127,11 @@ def _kernel_sums(first: Tensor, second: Tensor) -> Tensor:
     return torch.cat([((part @ second.T / first.shape[1] + 1) ** 3).sum(1) for part in first.split(1000)])
 
 
-def kernel_distance(first: Tensor, second: Tensor) -> Estimate:
-    """KID (arXiv 1801.01401), with a jackknife error. It is unbiased at any count from three, so it can be negative."""
-    value = variance = 0.0
-    for own, other in ((first, second), (second, first)):
-        count = len(own)
-        within = _kernel_sums(own, own) - (own.square().mean(1) + 1) ** 3
-        across = _kernel_sums(own, other) / len(other)
-        value += float(within.sum() / (count * (count - 1)) - across.mean())
-        # How the estimate moves when each row in turn is left out.
-        shifts = 2 * (across - within / (count - 2)) / (count - 1)
-        variance += float(shifts.var() * (count - 1) ** 2 / count)
-    return Estimate(value, variance**0.5)
-
-
 def paired_kernel_terms(first: Tensor, second: Tensor) -> Tensor:
-    """Each row's part of KID, where row i of both sets shares a prompt and a seed. Their mean is the distance.
+    """Each row's part of KID (arXiv 1801.01401), where row i of both sets shares a prompt and a seed.
 
-    It leaves out the pairs of a row with its own partner (Gretton et al. 2012, lemma 6), so it stays unbiased, and
-    the luck of the draw that both sets share cancels.
+    Their mean is the distance. It leaves out the pairs of a row with its own partner (Gretton et al. 2012, lemma 6),
+    so it stays unbiased, and the luck of the draw that both sets share cancels.
     """
 
     def with_others(own: Tensor, other: Tensor) -> Tensor:
@@ -170,10 +147,10 @@ def kernel_spread(features: Tensor) -> float:
     return float(with_self.mean() - (_kernel_sums(features, features) - with_self).sum() / (count * (count - 1)))
 
 
-def recall(samples: Tensor, reference: Tensor, neighbours: int = 3) -> float:
+def recall(samples: Tensor, reference: Tensor) -> float:
     """The share of the reference within some sample's distance to its third-nearest fellow (arXiv 1904.06991)."""
     samples, reference = (rows[:: -(-len(rows) // MOST_FOR_RECALL)] for rows in (samples, reference))
-    radii = torch.cat([torch.cdist(part, samples).kthvalue(neighbours + 1).values for part in samples.split(1000)])
+    radii = torch.cat([torch.cdist(part, samples).kthvalue(1 + 3).values for part in samples.split(1000)])
     covered = [(torch.cdist(part, samples) <= radii).any(1) for part in reference.split(1000)]
     return float(torch.cat(covered).double().mean())
 

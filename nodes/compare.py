@@ -102,7 +102,7 @@ class FewStepCompare(io.ComfyNode):
         count = count or max(len(lines), SMALL_COUNT * (max(size) <= SMALL_SIDE))
         dino = None
         with suppress(FewStepError):
-            dino = Dino(None, torch.device("cpu"), DOWNLOAD_SECONDS)
+            dino = Dino(torch.device("cpu"), DOWNLOAD_SECONDS)
         judge = Judge(count, count, {"scores": dino or pixel_features}, comfy.utils.ProgressBar(1).update_absolute)
         comparison = judge.compare(easel.own(), easel.plain, ways, plain_steps=[steps])
         show_text(None, _ranking(comparison, is_rough=dino is None))

@@ -191,7 +191,7 @@ def _report(folder: RunFolder, ending: Ending) -> None:
     dino = failure = None
     try:
         if config.report_samples >= LEAST_FOR_KID:
-            dino = Dino(None, comfy.model_management.get_torch_device())
+            dino = Dino(comfy.model_management.get_torch_device())
     except FewStepError as error:
         if folder.state().is_scored:
             raise

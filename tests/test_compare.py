@@ -215,8 +215,8 @@ def test_eval_judges_each_adapter_and_replaces_no_earlier_scores(ruined, tmp_pat
 
 @pytest.mark.slow
 def test_a_cached_dinov2_needs_no_working_proxy():
-    Dino(56, torch.device("cpu"))
-    code = "import pack; pack.load_pack(); from fewstep.evaluation.metrics import Dino; Dino(56, 'cpu')"
+    Dino(torch.device("cpu"))
+    code = "import pack; pack.load_pack(); from fewstep.evaluation.metrics import Dino; Dino('cpu')"
     with socket.socket() as dead:
         dead.bind(("127.0.0.1", 0))
         proxy = dict.fromkeys(("ALL_PROXY", "all_proxy"), f"socks://127.0.0.1:{dead.getsockname()[1]}")

@@ -79,15 +79,15 @@ def test_the_trained_model_is_gone_before_it_loads_another(tmp_path, monkeypatch
 
 @pytest.mark.slow
 def test_its_estimate_is_the_work_that_it_does_and_a_resumed_run_still_meets_its_start(tmp_path, monkeypatch):
-    rows, measure = Counter(), Judge._measure
+    rows, measure = Counter(), Judge.measure
 
-    def counting(self, way, count):
-        rows[way.name] += count * way.steps
-        return measure(self, way, count)
+    def counting(self, way, own=None, count=None):
+        rows[way.name] += (count or self.count) * way.steps
+        return measure(self, way, own, count)
 
     settings = {"init": str(demo.FOLDER / "demo_shortcut.safetensors"), "rank": None}
     train(tmp_path, on_demo(), **settings)
-    monkeypatch.setattr(Judge, "_measure", counting)
+    monkeypatch.setattr(Judge, "measure", counting)
     folder = train(tmp_path, on_demo(), **settings, report_samples=9)
     assert "demo_shortcut.safetensors, 4 steps" in json.loads(folder.scores.read_text())["scores"]
     config = build_config(LIGHT | {"output": "run", "report_samples": 9})

@@ -6,7 +6,6 @@ import pytest
 import torch
 from fewstep.evaluation import metrics
 from fewstep.evaluation.judge import Drawn, Judge, Way
-from fewstep.evaluation.metrics import kernel_distance
 from fewstep.evaluation.score import Score
 from fewstep.evaluation.verdict import verdict
 
@@ -18,7 +17,9 @@ def score(teacher, shift):
 @pytest.mark.parametrize("shift", [0, 0.5])
 def test_paired_kid_is_unbiased_and_its_error_covers_its_spread(shift):
     torch.manual_seed(0)
-    truth = kernel_distance(torch.randn(3000, 8).double() + shift, torch.randn(3000, 8).double()).value
+    # Of two unit Gaussians in 8 dimensions, from their first three moments.
+    square = 8 * shift**2
+    truth = 3 * square / 8 + 3 * square**2 / 8**2 + (square**3 + 3 * (8 + 2) * square + 6 * square**2) / 8**3
     values, errors = torch.tensor([score(torch.randn(32, 8).double(), shift).kid for _ in range(300)]).T
     assert values.mean() == pytest.approx(truth, rel=0.1, abs=0.02)
     assert 0.9 < errors.mean() / values.std() < 1.6
