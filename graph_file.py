@@ -138,7 +138,7 @@ def _png_text(kind: bytes, data: bytes) -> str:
 
 def _video_texts(file: BinaryIO, container: str) -> Saved:
     # The container is named, so that FFmpeg takes no file for a playlist and follows it.
-    with av.open(file, "r", format=container, metadata_errors="replace") as video:
+    with av.open(file, "r", format=container) as video:
         found: Saved = {name.lower(): text for name, text in video.metadata.items()}
     # Video Helper Suite puts both graphs in the comment.
     inside = _parse(found.get("comment", ""))
