@@ -1,6 +1,5 @@
 """Files that are either whole or absent."""
 
-import hashlib
 import json
 import os
 import shutil
@@ -66,6 +65,13 @@ def replacing(path: Path) -> Iterator[Path]:
     finally:
         with suppress(OSError):
             scratch.unlink()
+
+
+def require_new_safetensors(output: Path) -> None:
+    if output.suffix.lower() != ".safetensors":
+        raise FewStepError(f"The output must end in .safetensors, and {output} does not.")
+    if output.exists():
+        raise FewStepError(f"{output} already exists. Choose another name, or delete it first.")
 
 
 def copy_file(source: Path, path: Path) -> None:
@@ -144,12 +150,3 @@ def read_tensors(path: Path, names: Iterable[str] | None = None) -> dict[str, Te
             alone = json.dumps({name: header[name] | {"data_offsets": [0, end - start]}}).encode()
             tensors |= load(len(alone).to_bytes(8, "little") + alone + file.read(end - start))
         return tensors
-
-
-def digest_files(*paths: Path) -> str:
-    digest = hashlib.sha256()
-    for path in paths:
-        with path.open("rb") as file:
-            while chunk := file.read(1 << 24):
-                digest.update(chunk)
-    return digest.hexdigest()[:16]

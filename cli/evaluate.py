@@ -19,11 +19,11 @@ from ..errors import FewStepError
 from ..evaluation.judge import Judge
 from ..evaluation.metrics import ClipScore, Dino, Inception, frechet_distance, recall
 from ..evaluation.verdict import verdict
+from ..events import Bar
 from ..files import replacing
 from ..host.capture.teacher import Teacher
 from ..host.models import demo
 from ..host.sampling.solvers import EULER
-from ..progress import Bar
 from ..run.folder import RunFolder, free_path
 from ..samplers.placement import main_count
 from ..training.data.images import open_picture

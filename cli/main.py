@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from ..errors import FewStepError
-from ..run.events import Failed
+from ..events import Failed
 from .comfyui_flags import add_comfyui_flags, start_comfyui_by
 from .export import add_export_command
 from .import_paper import add_import_command

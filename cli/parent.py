@@ -12,8 +12,7 @@ from typing import Any
 
 import psutil
 
-from ..progress import listeners
-from ..run.events import Event, Note, to_json
+from ..events import Event, Note, listeners, to_json
 
 EVENTS_NAME = "events.jsonl"
 POLL_SECONDS = 0.2

@@ -19,8 +19,8 @@ import psutil
 
 from ..cli.parent import EVENTS_NAME, POLL_SECONDS
 from ..errors import FewStepError
+from ..events import Event, Failed, Progress, from_json
 from ..host.bootstrap import PACK
-from ..run.events import Event, Failed, Progress, from_json
 
 # Far beyond any update and its save. It frees ComfyUI's queue from a child that hangs.
 SECONDS_TO_SAVE = 3600

@@ -153,7 +153,7 @@ class AdapterLoader(io.ComfyNode):
         if loaded.info and (learnt := ", ".join(dict.fromkeys(loaded.info.distilled.values()))):
             text += f"\nHas learnt {learnt}: take those nodes out. Patches of their kind are not applied again."
         if loaded.info and (note := missing_loras(model, loaded.info)):
-            text += f"\n{note}"
+            text += f"\n{note} Add Load LoRA before this node."
         logging.info("FewStep: %s: %s", adapter, text)
         show_text(adapter, text)
         return io.NodeOutput(patched)

@@ -3,8 +3,7 @@
 import uuid
 from typing import Any
 
-from comfy_execution.graph_utils import is_link
-
+from ..host.capture.graph import upstream
 from .common import running_server
 
 RUN_KEY = "fewstep_run"
@@ -40,8 +39,7 @@ def give_way(name: str, node_id: str) -> None:
     """The new job has only the outputs that waited for this node."""
     [job], _ = _jobs()
     _, _, graph, extra, outputs, secrets = job
-    fed = _fed_by(node_id, graph)
-    outputs = [output for output in outputs if output in fed]
+    outputs = [output for output in outputs if node_id in upstream(graph, [output])]
     running_server().prompt_queue.put(
         (_place(job), str(uuid.uuid4()), graph, extra | {RUN_KEY: name}, outputs, secrets)
     )
@@ -49,11 +47,3 @@ def give_way(name: str, node_id: str) -> None:
 
 def _place(job: Any) -> float:
     return job[0] if RUN_KEY in job[3] else LAST + job[0]
-
-
-def _fed_by(node_id: str, graph: dict[str, Any]) -> set[str]:
-    sources = {key: {value[0] for value in node["inputs"].values() if is_link(value)} for key, node in graph.items()}
-    fed = {node_id}
-    while more := {key for key in graph.keys() - fed if sources[key] & fed}:
-        fed |= more
-    return fed

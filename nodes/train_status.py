@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 from datetime import timedelta
 from typing import Any
 
-from ..run.events import Done, Event, Failed, Note, Progress
+from ..events import Done, Event, Failed, Note, Progress
 from ..run.folder import RunState
 from .train_queue import is_waiting
 from .train_runs import NamedRun

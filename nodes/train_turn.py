@@ -12,9 +12,9 @@ from PIL import Image
 
 from ..cli.parent import POLL_SECONDS
 from ..errors import FewStepError
+from ..events import Done, Event, Failed, Note, Progress
 from ..host.bootstrap import describe_server
 from ..host.sampling.export import export_adapter
-from ..run.events import Done, Event, Failed, Note, Progress
 from . import train_cache, train_queue
 from .child import Crash, run_child
 from .train_data import input_folder

@@ -12,7 +12,6 @@ from functools import partial
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
-from unittest.mock import patch
 
 import comfy.model_management
 import psutil
@@ -22,10 +21,9 @@ from comfyui_version import __version__ as comfyui
 from ..host.models.full_size import MODELS, full_size_graph
 from ..host.network import card
 from ..training.config_file import build_config
-from . import checks, opening
+from .checks import require_sound
 from .costs import seconds_per_update
 from .opening import Run, open_run
-from .rehearsal import Rehearsal
 
 log = logging.getLogger("fewstep")
 GIB, SPARE_RAM = 2**30, 4e9
@@ -76,15 +74,12 @@ def _check_model(report: Report, name: str, seconds: float, settings: dict[str, 
     if room < 1:
         return log.info("== %s is left out: even in fp8 it does not fit the free RAM.", name)
     log.info("== %s at full size, with random weights%s and no real text encoder", name, " in fp8" * (room < 2))
-    with (
-        tempfile.TemporaryDirectory() as scratch,
-        # Random weights denoise nothing, and what the other checks find should not stop the timing.
-        patch.object(checks, "denoising_problem", return_value=None),
-        patch.object(opening, "require_sound", partial(report.attempt, checks.require_sound)),
-    ):
+    # What the checks find should not stop the timing.
+    check = partial(report.attempt, partial(require_sound, is_random=True))
+    with tempfile.TemporaryDirectory() as scratch:
         (graph := Path(scratch, "graph.json")).write_text(json.dumps(full_size_graph(name, fp8=room < 2)))
         config = build_config({"method": "shortcut"} | settings | {"workflow": str(graph), "output": scratch})
-        with open_run(config, is_trial=True) as run:
+        with open_run(config, is_trial=True, check=check) as run:
             log.info("Ready for its first update%s.", ", on an fp8 base" * run.plan.config.fp8_base)
             report.attempt(_time_updates, run, seconds)
             report.attempt(_compare_offloaded, run)
@@ -101,7 +96,7 @@ def _time_updates(run: Run, seconds: float) -> None:
 
 def _compare_offloaded(run: Run) -> None:
     """Transfers run beside the kernels only on a real card, so nothing else can show that they never overtake."""
-    rehearsal, gradient, found = Rehearsal(run, 1), run.trainer.gradients["student"], []
+    rehearsal, gradient, found = run.rehearsal, run.trainer.gradients["student"], []
     for offload in (run.pace.fit.offload, min(1.0, run.pace.fit.offload + 0.5)):
         gradient.zero_()
         seconds = rehearsal.seconds_per_image(replace(run.pace.fit, images=1, checkpointing=True, offload=offload))

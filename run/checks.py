@@ -159,12 +159,19 @@ def denoising_problem(net: Denoiser, batch: Batch, prediction: str) -> str | Non
 
 
 def require_sound(
-    teacher: Teacher, net: ComfyDenoiser, batch: Batch, answers: Sequence[Answer], is_rounded: bool
+    teacher: Teacher,
+    net: ComfyDenoiser,
+    batch: Batch,
+    answers: Sequence[Answer],
+    is_rounded: bool,
+    is_random: bool = False,
 ) -> None:
-    """`batch` holds the one item that `answers` are of, as the cache gives it."""
+    """`batch` holds the one item that `answers` are of, as the cache gives it. Random weights denoise nothing."""
     rounding = ROUNDING["quantised" if is_rounded else "exact" if net.dtype == torch.float32 else "half"]
     patched = [teacher_problem(net, batch, answers, rounding), gradient_problem(net, batch, answers[1])]
-    problems = [*patched, denoising_problem(net, batch, prediction_type(net.model.model_sampling))]
+    problems = (
+        patched if is_random else [*patched, denoising_problem(net, batch, prediction_type(teacher.own.sampling))]
+    )
     if any(problems):
         cures = [suspects(teacher) * any(patched), "If you are sure of the teacher, set check_teacher: false."]
         text = "\n".join(filter(None, [*problems, *cures]))

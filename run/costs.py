@@ -7,6 +7,7 @@ import time
 from collections.abc import Callable
 from dataclasses import dataclass
 from datetime import timedelta
+from functools import partial
 from pathlib import Path
 from statistics import fmean, stdev
 
@@ -17,7 +18,7 @@ from tqdm import tqdm
 from ..files import write_tensors
 from ..host.network import card
 from ..samplers.noise import Streams
-from ..training.objectives import build_objective
+from ..training.processes import any_process, shared_out
 from ..training.settings import PHASES
 from ..training.teacher import RolloutPool, RolloutSettings, guided_velocity
 from .examples import COLUMNS
@@ -30,39 +31,25 @@ log = logging.getLogger("fewstep")
 
 # Updates differ in how many rows meet the critic. Each kind is timed until its mean is this sure, within these limits.
 RELATIVE_ERROR, LEAST_UPDATES, MOST_UPDATES, MOST_SECONDS = 0.03, 6, 40, 120
-NEVER = 10**9
-
-
-def _seconds(run: Run, work: Callable[[], object]) -> float:
-    card.wait_for(run.net.device)
-    started = time.perf_counter()
-    work()
-    card.wait_for(run.net.device)
-    return time.perf_counter() - started
 
 
 def seconds_per_update(run: Run, most_seconds: float = MOST_SECONDS) -> float:
-    """The mean over the phases, plus an update's share of the teacher's rollouts. It trains the weights a little."""
-    config, trainer, settings = run.plan.config, run.trainer, run.plan.config.objective
-    net, batches, streams = run.split_net, run.batches, Streams(config.seed)
-    # One rollout serves every update that is timed, and `least_progress` alone sets the phase.
-    frugal = settings.model_copy(update={"rollout_reuse": NEVER} if isinstance(settings, RolloutSettings) else {})
-    objective = build_objective(net, frugal, batches, streams, config.guidance, trainer.ema.applied)
-    trainer.objective, trainer.config = objective, config.model_copy(update={"steps": NEVER})
+    """The mean over a trial's phases, plus an update's share of the rollouts. It trains the weights a little."""
+    config, settings, device = run.plan.config, run.plan.config.objective, run.net.device
     kinds, seconds = [settings.work_in(phase) for phase in range(PHASES)], {}
     for kind in dict.fromkeys(kinds):
-        trainer.least_progress = kinds.index(kind) / PHASES
-        trainer.descend()
+        update = partial(run.trainer.descend, kinds.index(kind) / PHASES)
+        update()
         times: list[float] = []
         # All processes stop together, as each update waits for them all.
-        while not trainer.any_process(_is_enough(times, config.steps) or sum(times) > most_seconds):
-            times.append(_seconds(run, trainer.descend))
+        while not any_process(_is_enough(times, config.steps) or sum(times) > most_seconds):
+            times.append(card.seconds_of(update, device))
         seconds[kind] = fmean(times)
-    update = fmean(seconds[kind] for kind in kinds)
-    if not (isinstance(settings, RolloutSettings) and settings.needs_rollouts(batches(0).latents is not None)):
-        return update
-    pool = RolloutPool(net, settings, batches, streams, config.guidance)
-    return update + _seconds(run, lambda: pool.solve(0)) / settings.rollout_reuse
+    mean = fmean(seconds[kind] for kind in kinds)
+    if not (isinstance(settings, RolloutSettings) and settings.needs_rollouts(run.batches(0).latents is not None)):
+        return mean
+    pool = RolloutPool(run.pace.split_net, settings, shared_out(run.batches), Streams(config.seed), config.guidance)
+    return mean + card.seconds_of(partial(pool.solve, 0), device) / settings.rollout_reuse
 
 
 def _is_enough(times: list[float], steps: int) -> bool:
@@ -104,23 +91,23 @@ def _cost_of_saves(run: Run) -> tuple[float, int]:
     """The seconds of one, and the bytes of all that stay."""
     with tempfile.TemporaryDirectory() as scratch:
         adapter, save = Path(scratch, "adapter"), Path(scratch, "save")
-        seconds = _seconds(run, lambda: run.write_adapter(adapter))
-        seconds += _seconds(run, lambda: write_tensors(save, run.trainer.state_dict(), {}))
+        seconds = card.seconds_of(lambda: run.write_adapter(adapter), run.net.device)
+        seconds += card.seconds_of(lambda: write_tensors(save, run.trainer.state_dict(), {}), run.net.device)
         return seconds, 2 * save.stat().st_size + (MOST_KEPT + 2) * adapter.stat().st_size
 
 
 @torch.no_grad()
 def _picture_seconds(run: Run) -> list[float]:
     """For one picture: a step of the teacher, a step of the student, and decoding. The first of each warms up."""
-    batch, net = run.batches(0), run.split_net
+    batch, net = run.batches(0), run.pace.split_net
     x, rows = torch.zeros(batch.shape, device=net.device), len(batch.conditions)
     level, guidance = net.path.levels[:1].expand(rows), torch.full((rows,), float(run.plan.usual_guidance))
     work: list[Callable[[], object]] = [
         lambda: guided_velocity(net, x, level, batch.conditions, guidance, run.net.roles.base),
         lambda: net.velocity("student", x, level, batch.conditions, guidance),
-        lambda: run.decode(x, batch),
+        lambda: run.net.decode(x, batch.conditions[0]),
     ]
-    return [min(_seconds(run, each) for _ in range(2)) / rows for each in work]
+    return [min(card.seconds_of(each, net.device) for _ in range(2)) / rows for each in work]
 
 
 def announce_costs(run: Run) -> None:

@@ -1,7 +1,9 @@
 """The run's data as the teacher's graph encodes it, and as batches for the model."""
 
+from contextlib import ExitStack, closing
 from dataclasses import dataclass
 from functools import lru_cache
+from pathlib import Path
 
 import torch
 from torch import Tensor
@@ -11,10 +13,11 @@ from ..host.network.denoiser import ComfyDenoiser
 from ..samplers.noise import to_device
 from ..training.config import Config
 from ..training.contract import Batch
-from ..training.data.dataset import Dataset, Tensors
+from ..training.data.dataset import Cost, Dataset, Tensors
 from ..training.data.order import Order
 from ..training.data.samples import Size
 from .plan import Plan
+from .saves import require_same
 
 COLUMNS = 4
 # Enough for a model of few prompts to prepare each once. A large model's rows are large, and seldom recur.
@@ -62,14 +65,13 @@ class Prompts:
     origin: str
 
     @classmethod
-    def choose(cls, config: Config, dataset: Dataset, trained: Dataset) -> "Prompts":
-        """`dataset` holds `validation`, or else is the one that is `trained` on."""
+    def choose(cls, config: Config, dataset: Dataset, trained: Dataset, order: Order) -> "Prompts":
+        """`dataset` holds `validation`, or else is the one that is `trained` on, in `order`."""
         buckets = list(dataset.buckets().values())
         size = max(1, min(config.report_samples, config.images_per_update))
         count = -(-config.report_samples // size)
         shown, others = (Order(buckets, rows, config.seed + 1) for rows in (1, size))
         scored = [others.items(number) for number in range(count)]
-        order = Order(list(trained.buckets().values()), config.images_per_update, config.seed)
         if dataset is trained and order.per_epoch - count >= config.steps:
             scored = [order.items(order.per_epoch - 1 - number)[:size] for number in range(count)]
         # Repeats and shared captions make twins of items, so what was seen is told by the words.
@@ -80,3 +82,41 @@ class Prompts:
 
     def captions(self, batches: list[list[int]]) -> list[str]:
         return [self.dataset.caption(number) for numbers in batches for number in numbers]
+
+
+@dataclass(frozen=True)
+class Data:
+    dataset: Dataset
+    digests: dict[str, str]
+    order: Order
+    items: set[int]
+    """Those that the run is long enough to read."""
+    heaviest: int
+    prompts: Prompts
+
+    def encode(self, is_trial: bool) -> Cost:
+        """A trial encodes only the few items that it trains on, and returns what all would take."""
+        cost = self.dataset.encoding_cost(self.items) if is_trial else Cost(0, 0)
+        self.dataset.encode({self.heaviest, *self.order.items(0)} if is_trial else self.items)
+        self.prompts.dataset.encode(set().union(*self.prompts.shown))
+        return cost
+
+
+def check_data(plan: Plan, cache: Path, confine_to: Path | None, stack: ExitStack, quiet: bool) -> Data:
+    """Refuses a saved run of other data. Encodes nothing. `stack` closes what it opens."""
+    config, encoder = plan.config, GraphEncoder(plan)
+
+    def checked(data: str | None) -> Dataset:
+        dataset = Dataset(config.model_copy(update={"data": data}), cache, encoder, plan.teacher.has_own_picture)
+        stack.enter_context(closing(dataset)).check(confine_to, quiet)
+        return dataset
+
+    dataset = shown = checked(config.data)
+    digests = {"data": dataset.digest(), "contents": dataset.contents_digest()}
+    require_same(plan.saved, config, plan.typed, plan.identity | digests)
+    if config.validation is not None:
+        shown = checked(config.validation)
+        dataset.hold_out(shown)
+    order = Order(list(dataset.buckets().values()), config.images_per_update, config.seed)
+    items = order.items_read(config.steps)
+    return Data(dataset, digests, order, items, dataset.heaviest(items), Prompts.choose(config, shown, dataset, order))

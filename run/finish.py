@@ -17,6 +17,7 @@ from ..evaluation.pictures import count_of_steps
 from ..evaluation.report import report_page
 from ..evaluation.score import LEAST_FOR_KID
 from ..evaluation.verdict import Verdict, verdict
+from ..events import Bar, Done, Progress, report
 from ..host.capture.pictures import Pictures
 from ..host.capture.shorthand import Source
 from ..host.capture.teacher import Size, Teacher
@@ -26,9 +27,7 @@ from ..host.sampling.adapters import LOADERS
 from ..host.sampling.drawing import Easel
 from ..host.sampling.model_card import model_card
 from ..host.sampling.solvers import SAMPLERS
-from ..progress import Bar, begin
 from ..training.config import Config
-from .events import Done, report
 from .folder import RunFolder, free_path
 from .opening import Run
 from .saves import History
@@ -65,7 +64,7 @@ class Ending:
 
     @classmethod
     def of(cls, run: Run) -> "Ending":
-        config, teacher, prompts = run.plan.config, run.plan.teacher, run.prompts
+        config, teacher, prompts = run.plan.config, run.plan.teacher, run.data.prompts
         numbers = dict.fromkeys(number for batch in (*prompts.scored, *prompts.shown) for number in batch)
         count = min(MOST_SUBJECTS, max(SHOWN, config.report_samples))
         return cls(
@@ -78,7 +77,7 @@ class Ending:
             prompts.dataset.digest() if config.validation else None,
             _described(teacher),
             [str(path) for path in teacher.files.values()],
-            run.dataset.findings.warnings(),
+            run.data.dataset.findings.warnings(),
             run.trainer.remark,
         )
 
@@ -185,7 +184,7 @@ def _usage(adapter: Path, info: AdapterInfo) -> dict[str, str]:
 
 
 def _report(folder: RunFolder, ending: Ending) -> None:
-    begin("Opening the model for the report")
+    report(Progress("Opening the model for the report"))
     config, info = ending.config, read_adapter_info(folder.adapter)
     assert info
     dino = failure = None

@@ -19,14 +19,13 @@ from filelock import FileLock, Timeout
 
 from ..errors import FewStepError
 from ..files import ADAPTER_NAME, SNAPSHOTS_NAME, read_metadata, read_tensors, replacing
+from .migration import migrated_header, unlisted_files
 
 SAVE_KEY = "fewstep_run"
 # Long enough to outlast someone who only looks whether the lock is held.
 LOCK_SECONDS = 0.5
 # A large file is known by its size and its start, which in safetensors holds the checksum of the rest.
 SIGNED_BYTES = 1 << 16
-UNLISTED_ON_THE_WAY = (f"{SNAPSHOTS_NAME}/step_{'[0-9]' * 7}.safetensors", f"previews/{'[0-9]' * 7}.png")
-UNLISTED_AT_THE_END = (ADAPTER_NAME, "model.safetensors", "report.html", "comparison.png", "scores.json")
 
 
 def _signature(path: Path, suffix: str) -> str:
@@ -178,9 +177,9 @@ class RunFolder:
     def state(self) -> RunState:
         """Reads headers only. A damaged save counts as none: the trainer explains it."""
         try:
-            header = json.loads(read_metadata(self.save)[SAVE_KEY])
-            step, settings = int(read_tensors(self.save, ["step"])["step"]), header["identity"]
-            is_finished = header.get("finished", step >= settings["steps"]) and self.adapter.exists()
+            step = int(read_tensors(self.save, ["step"])["step"])
+            header = migrated_header(json.loads(read_metadata(self.save)[SAVE_KEY]), step)
+            settings, is_finished = header["identity"], header["finished"] and self.adapter.exists()
         except (ValueError, KeyError, TypeError):
             return RunState(self.is_running)
         record = self.record()
@@ -234,9 +233,7 @@ class RunFolder:
     def _entries(self) -> bytes:
         if self._ledger.exists():
             return self._ledger.read_bytes()
-        # Formats 1 and 2 kept no list. Their card is left out, since the user may have edited it.
-        patterns = (UNLISTED_ON_THE_WAY + UNLISTED_AT_THE_END * self.adapter.exists()) * self.has_save
-        return b"".join(self._entry(path, path) for pattern in patterns for path in self.path.glob(pattern))
+        return b"".join(self._entry(path, path) for path in unlisted_files(self.path)) if self.has_save else b""
 
     def _list(self, path: Path, contents: Path) -> None:
         with self._ledger.open("ab") as ledger:

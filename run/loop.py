@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from threading import Event
 
 from ..errors import FewStepError
+from ..training.processes import any_process
 from ..training.trainer import Trainer
 from .saves import History, Saves
 from .snapshots import Snapshots
@@ -37,7 +38,7 @@ def follow_updates(trainer: Trainer) -> bool:
     with stop_requests() as requested:
         while not trainer.is_finished:
             trainer.update()
-            if trainer.any_process(requested.is_set()):
+            if any_process(requested.is_set()):
                 return False
     return True
 
@@ -57,7 +58,7 @@ class Loop:
                 losses = self._update()
                 for name, value in losses.items():
                     self.history.setdefault(name, []).append((trainer.step, value))
-                if trainer.any_process(requested.is_set()):
+                if any_process(requested.is_set()):
                     self._insist_on_saving()
                     return False
                 is_due = trainer.step % config.save_every == 0 or time.monotonic() > saved_at + SAVE_SECONDS

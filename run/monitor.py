@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
-from ..progress import Bar
+from ..events import Bar
 from ..training.config import Config
 from .folder import RunFolder
 
@@ -20,8 +20,11 @@ class Monitor:
     def __init__(self, folder: RunFolder, config: Config, step: int, preview: Callable[[], Image.Image]) -> None:
         self.folder, self.config, self.step, self.preview = folder, config, step, preview
         self.failed: set[str] = set()
-        self.bar = Bar(desc="Training", total=config.steps, initial=step, unit="step", smoothing=0.02, mininterval=1)
         self.board: Any = None
+        if not step:
+            # So that the user sees at once whether this is their model.
+            self._draw_if_due()
+        self.bar = Bar(desc="Training", total=config.steps, initial=step, unit="step", smoothing=0.02, mininterval=1)
         if find_spec("tensorboard"):
             with self._surviving("The TensorBoard log"):
                 from torch.utils.tensorboard import SummaryWriter
@@ -43,6 +46,9 @@ class Monitor:
         self.bar.update()
         for name, value in losses.items():
             self._on_board("add_scalar", name, value, self.step)
+        self._draw_if_due()
+
+    def _draw_if_due(self) -> None:
         if self.config.preview_every and self.step % self.config.preview_every == 0:
             with self._surviving("A preview"):
                 picture = self.preview()

@@ -1,6 +1,5 @@
 """Captures a config's teacher, and completes the config with what that and any saved run decide."""
 
-import math
 from dataclasses import dataclass, fields, replace
 from pathlib import Path
 from typing import Any
@@ -14,13 +13,13 @@ from ..host.capture.shorthand import Source
 from ..host.capture.teacher import Teacher
 from ..host.models import demo
 from ..host.models.loading import compute_dtype, find_file
-from ..host.models.model_schedule import own_shift
 from ..host.models.storage import is_quantised, needs_fp8
 from ..training.config import FREE_ON_RESUME, Config
 from ..training.contract import TeacherPath
 from ..training.data.sources import DEFAULT_PROMPTS
 from ..training.objectives.steps import StepSettings
-from .saves import SavedRun, find_save
+from .migration import meant_shift, model_digest
+from .saves import SavedRun, find_save, require_same
 from .warm_start import init_defaults
 
 # A Flash update also trains a critic, and so costs about half as much again as Shortcut's.
@@ -28,6 +27,8 @@ FLASH_STEPS, SLOW_RECIPE_STEPS = 480, 4000
 SQUARE_KEYS = {"resolution", "aspect_buckets"}
 # Another value would be another run, so these come from the config and the graph each time, and are compared.
 TEACHER_KEYS = {"shift", "negative_prompt", "sizes", "from_scratch", "targets"}
+# An adapter's shift is above 0, and the logarithm of no shift is 0.
+LEAST_SHIFT = 1e-9
 
 
 @dataclass(frozen=True)
@@ -35,6 +36,8 @@ class Plan:
     config: Config
     """Complete: nothing changes it after this."""
     teacher: Teacher
+    identity: dict[str, Any]
+    """What a resumed run's teacher must share with its save."""
     saved: SavedRun
     typed: frozenset[str]
     """The keys that the user chose."""
@@ -48,7 +51,7 @@ class Plan:
         return self.teacher.own.guidance
 
 
-def plan_run(config: Config, steps: int | None = None) -> Plan:
+def plan_run(config: Config, steps: int | None) -> Plan:
     """`steps` is how many were measured to fit in `hours`."""
     typed, saved = frozenset(config.model_fields_set), find_save(config.folder)
     config = config.with_preset_as(saved.identity)
@@ -65,11 +68,8 @@ def plan_run(config: Config, steps: int | None = None) -> Plan:
     chosen = {key: kept[key] for key in ("task", "guidance") if key in kept} | config.model_dump(include=set(typed))
     chosen |= {"init": init and str(init), "precision": "fp32" if config.from_scratch else config.precision}
     teacher = Teacher(Source(**{each.name: chosen[each.name] for each in fields(Source) if each.name in chosen}))
-    shift, sampling = config.shift, teacher.patcher.model.model_sampling
-    is_saved = shift and math.isclose(shift, saved.identity.get("shift") or 0)
-    if shift and is_saved and own_shift(sampling, teacher.family, shift) != shift:
-        # A run of format 1 typed this family's shift as its logarithm.
-        teacher = Teacher(replace(teacher.source, shift=math.exp(shift)))
+    if config.shift and (meant := meant_shift(saved.identity, config.shift, teacher.shift)) != config.shift:
+        teacher = Teacher(replace(teacher.source, shift=meant))
     config = _suited(config.with_defaults(_defaults(teacher, config, saved) | kept), teacher, typed)
     if config.steps < saved.step:
         raise FewStepError(f"steps: this run is already at step {saved.step}. Set steps to that or more.", key="steps")
@@ -81,7 +81,10 @@ def plan_run(config: Config, steps: int | None = None) -> Plan:
     dtype = model.manual_cast_dtype or model.get_dtype()
     if model.manual_cast_dtype or config.from_scratch:
         dtype = compute_dtype(config.precision, dtype)
-    return Plan(config, teacher, saved, typed, init, dtype)
+    shift = None if teacher.shift is None else max(teacher.shift, LEAST_SHIFT)
+    identity = {"teacher": teacher.digest(), "shift": shift}
+    require_same(saved, config, typed, identity | model_digest(saved.identity, config, teacher.files))
+    return Plan(config, teacher, identity, saved, typed, init, dtype)
 
 
 def _defaults(teacher: Teacher, config: Config, saved: SavedRun) -> dict[str, Any]:
@@ -164,6 +167,9 @@ def _problems(config: Config, teacher: Teacher, typed: frozenset[str]) -> list[s
         ),
         f"precision: {family.name} overflows in fp16, so ComfyUI never runs it so. Remove the key.": (
             config.precision == "fp16" and torch.float16 not in model.model_config.supported_inference_dtypes
+        ),
+        f"shift: an adapter for {family.name} cannot hold this one. Use one from 1 to 100.": (
+            not 0 <= (teacher.shift or 0) <= 100
         ),
         "offload: only frozen weights can wait in system memory. Remove it or from_scratch.": (
             config.from_scratch and config.offload not in ("auto", 0)

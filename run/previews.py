@@ -17,11 +17,11 @@ TEACHER_STEPS = 32
 
 class Previews:
     def __init__(self, run: Run) -> None:
-        self.run, self.collate = run, Collator(run.plan, run.net, run.prompts.dataset)
+        self.run, self.collate = run, Collator(run.plan, run.net, run.data.prompts.dataset)
         self._teacher_rows: dict[str, list[Tensor]] = {}
 
     def draw(self) -> Image.Image:
-        config, prompts = self.run.plan.config, self.run.prompts
+        config, prompts = self.run.plan.config, self.run.data.prompts
         if not (self._teacher_rows or config.from_scratch):
             counts = [len(self.run.net.path.levels) - 1, self.run.info.usual_steps]
             self._teacher_rows = {steps_label("Teacher", steps): self._row("teacher", steps) for steps in counts}
@@ -32,10 +32,10 @@ class Previews:
     @torch.no_grad()
     def _row(self, who: Any, steps: int) -> list[Tensor]:
         run, pictures = self.run, []
-        for index, batch in enumerate(map(self.collate, run.prompts.shown)):
+        for index, batch in enumerate(map(self.collate, run.data.prompts.shown)):
             noise = Stream("shown", index).normal(batch.shape, run.net.device)
             settings = steps, run.plan.usual_guidance, index, run.trainer.corrections if who == "shortcut" else None
             with run.trainer.ema.applied():
-                latents = generate(run.split_net, who, noise, batch.conditions, *settings)
-            pictures.append(run.decode(latents, batch)[0])
+                latents = generate(run.pace.split_net, who, noise, batch.conditions, *settings)
+            pictures.append(run.net.decode(latents, batch.conditions[0])[0])
         return pictures

@@ -5,9 +5,6 @@ import logging
 from contextlib import nullcontext
 from pathlib import Path
 
-import torch
-
-from ..errors import FewStepError
 from ..host.capture.packs import packs_in
 from ..training.config import ADJUSTABLE, Config
 from ..training.processes import agreed
@@ -19,7 +16,7 @@ from .monitor import Monitor
 from .moving import record_needs
 from .opening import Run, make_accelerator, open_run
 from .previews import Previews
-from .saves import Saves, find_save
+from .saves import Saves
 from .snapshots import Snapshots
 
 log = logging.getLogger("fewstep")
@@ -54,13 +51,13 @@ def _steps_in_hours(config: Config, confine_to: Path | None) -> int | None:
     """From then on the save holds both, so a resumed run stays the same run, unless an update's cost changes."""
     if not config.hours:
         return None
-    saved = find_save(config.folder)
+    before = RunFolder(config.folder).state().settings
     typed = config.model_dump(mode="json", include=COSTLY & config.model_fields_set)
-    if saved.identity.get("hours") and all(saved.identity.get(key) == value for key, value in typed.items()):
+    if before.get("hours") and all(before.get(key) == value for key, value in typed.items()):
         return None
     log.info("Timing a few updates, to see how many fit in %g hours.", config.hours)
     with open_run(config, confine_to, is_trial=True) as run:
-        steps = agreed(Costs.of(run).last_step(config.hours, saved))
+        steps = agreed(Costs.of(run).last_step(config.hours, run.plan.saved))
     del run
     gc.collect()
     return steps
@@ -68,23 +65,22 @@ def _steps_in_hours(config: Config, confine_to: Path | None) -> int | None:
 
 def _lead(run: Run, folder: RunFolder) -> bool:
     """The main process's part. Returns whether the run reached its end."""
-    plan, trainer, config, previews = run.plan, run.trainer, run.plan.config, Previews(run)
+    plan, trainer, config = run.plan, run.trainer, run.plan.config
     snapshots = Snapshots(folder, config, run.write_adapter)
     snapshots.keep_adapter(plan.saved)
     packs = packs_in(plan.teacher.graph)
     record_needs(folder, config.model_dump(mode="json", include=set(plan.typed)), plan.teacher.files, packs)
-    loop = Loop(trainer, Saves(config, plan.saved, plan.typed, run.identity), snapshots, run.history)
+    saves = Saves(config, plan.saved, plan.typed, plan.identity | run.data.digests)
+    loop = Loop(trainer, saves, snapshots, run.history)
     if trainer.is_finished:
         log.info("This run is finished, at step %d. Raise steps to train further.", trainer.step)
     elif trainer.step:
         log.info("Resuming at step %d.", trainer.step)
-    elif config.preview_every:
-        _show_teacher(previews, folder)
-    with Monitor(folder, config, trainer.step, previews.draw) as monitor:
+    with Monitor(folder, config, trainer.step, Previews(run).draw) as monitor:
         goes_on = loop.run(monitor.after_update)
     if trainer.remark:
         log.warning(trainer.remark)
-    if loop.saves.is_finished:
+    if saves.is_finished:
         snapshots.publish(trainer.step)
         if config.from_scratch and not folder.model.exists():
             with folder.writing(folder.model) as scratch:
@@ -94,12 +90,3 @@ def _lead(run: Run, folder: RunFolder) -> bool:
         if newest := folder.newest_adapter():
             log.info("The adapter so far: %s", newest, extra=CONSOLE_ONLY)
     return goes_on
-
-
-def _show_teacher(previews: Previews, folder: RunFolder) -> None:
-    """Before any training, so that the user sees at once whether this is their model."""
-    try:
-        with folder.writing(folder.preview(0)) as scratch:
-            previews.draw().save(scratch, "PNG")
-    except (torch.OutOfMemoryError, FewStepError, OSError) as error:
-        log.warning("The first preview failed, and training goes on. %s", error)

@@ -16,20 +16,15 @@ from ..files import checksum, copy_file, read_metadata, read_tensors, write_tens
 from ..training.config import ADJUSTABLE, FREE_ON_RESUME, Config
 from ..training.trainer import Trainer
 from .folder import SAVE_KEY, RunFolder
+from .migration import is_sound_without_checksum, migrated_header, migrated_state
 
 log = logging.getLogger("fewstep")
 FORMAT_VERSION = 3
-# What runs of these formats did, in keys that they did not have.
-FORMAT_2_SETTINGS = {"for_steps": [1, 2, 4]}
-FORMAT_1_SETTINGS = {"perceptual": [0.0] * 4, "colour": 0.0, "placement": "even", "init": None}
 CHECKSUM_KEY = "fewstep_checksum"
 # The parts of a run's identity that are digests, whose values would tell the user nothing.
 DIGESTS = {
     "teacher": "another model, or with other LoRAs or nodes before the sampler",
     "model": "another model",
-    "text_encoder": "another text encoder",
-    "vae": "another VAE",
-    "control": "another ControlNet",
     "data": "other prompts or pictures",
     "contents": "other prompts or pictures",
 }
@@ -55,16 +50,6 @@ def _seal(header: str, state: dict[str, torch.Tensor]) -> str:
     return f"{zlib.crc32(header.encode()):08x}{checksum(state)}"
 
 
-def _migrated(header: dict[str, Any], step: int) -> dict[str, Any]:
-    """Formats 1 and 2 in the terms of today's."""
-    identity = FORMAT_2_SETTINGS | (FORMAT_1_SETTINGS if header["format_version"] == 1 else {}) | header["identity"]
-    if "negative_prompt" not in header.get("typed", ["negative_prompt"]):
-        # Format 2 did not read a wired sampler's.
-        del identity["negative_prompt"]
-    missing = {"typed": [], "progress": step / identity["steps"], "finished": step >= identity["steps"]}
-    return missing | header | {"identity": identity}
-
-
 def _read_save(path: Path) -> SavedRun | None:
     """None if it is damaged."""
     try:
@@ -73,15 +58,12 @@ def _read_save(path: Path) -> SavedRun | None:
         version = header["format_version"]
     except (ValueError, KeyError):
         return None
-    if version == 1 and CHECKSUM_KEY not in metadata:
-        is_sound = all(value.isfinite().all() for value in state.values())
-    else:
-        is_sound = metadata.get(CHECKSUM_KEY) == _seal(metadata[SAVE_KEY], state)
-    if not is_sound:
+    seal = metadata.get(CHECKSUM_KEY)
+    if not (seal == _seal(metadata[SAVE_KEY], state) if seal else is_sound_without_checksum(header, state)):
         return None
     if version > FORMAT_VERSION:
         raise FewStepError(f"{path} was saved by a newer FewStep. Update the pack.")
-    header = header if version == FORMAT_VERSION else _migrated(header, step)
+    header = migrated_header(header, step)
     return SavedRun(path, step, header["identity"], frozenset(header["typed"]), header["progress"], header["finished"])
 
 
@@ -145,7 +127,7 @@ def resume(saved: SavedRun, trainer: Trainer) -> History:
     if saved.path is None:
         return {}
     state = read_tensors(saved.path)
-    trainer.load_state_dict(state)
+    trainer.load_state_dict(migrated_state(state, trainer.state_dict()))
     trainer.least_progress = saved.progress if saved.step else 0.0
     return {
         key.removeprefix("history/"): [(int(step), value) for step, value in points.tolist()]

@@ -81,8 +81,8 @@ class Schedule:
         return torch.ones_like(level) if self.is_flow else 1 / (1 - level)
 
 
-def even_positions(steps: int, denoise: float = 1.0) -> Tensor:
-    return torch.linspace(denoise, 0, steps + 1, dtype=torch.float64)
+def even_positions(steps: int) -> Tensor:
+    return torch.linspace(1, 0, steps + 1, dtype=torch.float64)
 
 
 def flash_positions(schedule: Schedule, spacing: FlashSpacing, steps: int, denoise: float = 1.0) -> Tensor:

@@ -89,7 +89,7 @@ def to_meta(training, monkeypatch, offload=0):
     halves = [half for layer in net.roles.layers.values() for half in (layer.lora_A, layer.lora_B)]
     for trained in (*net.embeddings.values(), *halves):
         trained.to("meta")
-    net.set_offload(offload)
+    net.offloader.place(offload)
     return training
 
 

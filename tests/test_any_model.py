@@ -163,7 +163,7 @@ def test_it_is_taught_by_its_sampler_has_true_gradients_and_samples_as_it_traine
 
     found, point = [], checks.Answer(samplers_noise(batch.conditions[0]), torch.tensor([0.6]), None, None)
     for checkpointing in (True, False):
-        net.set_checkpointing(checkpointing)
+        net.blocks.checkpointing = checkpointing
         found.append(gradients(training))
         assert checks.gradient_problem(net, batch, point) is None
     assert close(*found, 1e-4)

@@ -60,7 +60,7 @@ def test_a_run_is_counted_with_its_offloaded_blocks_off_the_card():
     with counts.counted_run("flux", fp8_base=False, rank=4) as rehearsal:
         run = rehearsal.run
         assert rehearsal.fit_to(counts.Card("large", 1, 1, 1, 1)) > rehearsal.counter.live
-        assert (run.pace.fit.images, run.net.offload) == (4, 0)
+        assert (run.pace.fit.images, run.net.offloader.share) == (4, 0)
         parts, settings = rehearsal.parts(), run.plan.config.objective
         assert parts.rollouts.flops == pytest.approx(
             parts.teacher_step.flops * settings.teacher_steps / settings.rollout_reuse
@@ -68,4 +68,4 @@ def test_a_run_is_counted_with_its_offloaded_blocks_off_the_card():
         assert 2 < parts.passes.flops / parts.teacher_step.flops < 8
         assert math.isinf(rehearsal.fit_to(counts.Card("too small", 1e-6, 1, 1, 1)))
         waiting = [weight for weight in run.net.model.parameters() if not weight.is_meta]
-        assert sum(weight.nbytes for weight in waiting) == run.net.block_bytes
+        assert sum(weight.nbytes for weight in waiting) == run.net.offloader.block_bytes

@@ -61,7 +61,7 @@ def test_a_shortcut_run_is_right_from_its_teacher_to_its_adapter(name, make_trai
     training = make_training(
         name, guidance=4, **ONE_TERM, for_steps=[1, 4], **settings | ({"shift": 2.0} if is_flow else {})
     )
-    training.net.set_checkpointing(False)
+    training.net.blocks.checkpointing = False
     assert_loss_falls(training)
     jumble(training)
     assert_teacher_is_comfyuis(name, training, is_flow)
@@ -156,12 +156,12 @@ def assert_gradients_match_finite_differences(training):
 
     found = []
     for checkpointing, offload in ((False, 0), (True, 0), (False, 0.5), (True, 1)):
-        net.set_checkpointing(checkpointing)
-        net.set_offload(offload)
+        net.blocks.checkpointing = checkpointing
+        net.offloader.place(offload)
         found.append(torch.autograd.grad(loss(), weights, materialize_grads=True))
     plain, *others = (torch.cat([part.flatten() for part in each]).cpu() for each in found)
     assert all(close(other, plain, 1e-5) for other in others)
-    net.set_offload(0)
+    net.offloader.place(0)
 
     pairs, step = list(zip(weights, found[0], strict=True)), 2e-5
     for half in (pairs[: len(pairs) // 2], pairs[len(pairs) // 2 :]):

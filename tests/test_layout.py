@@ -11,7 +11,7 @@ from harness import COMFYUI, ROOT
 
 COMFYUI_MODULES = {"comfy", "comfy_api", "comfy_extras", "execution", "folder_paths", "latent_preview"}
 COMFYUI_MODULES |= {"comfy_execution", "nodes", "server", "utils", "comfyui_version"}
-SHARED = {"errors", "files", "progress", "graph_file", "adapter_file", "samplers"}
+SHARED = {"errors", "files", "events", "graph_file", "adapter_file", "samplers"}
 # What each package may import besides itself and SHARED.
 MAY_IMPORT = {
     **dict.fromkeys(SHARED, set()),

@@ -8,7 +8,7 @@ from threading import Thread
 
 import pytest
 import torch
-from fewstep import progress
+from fewstep.events import Bar
 from fewstep.run.folder import RunFolder
 from fewstep.run.monitor import Monitor
 from fewstep.training.config_file import build_config
@@ -39,8 +39,8 @@ def warnings(monkeypatch):
 
 def test_a_bar_reports_its_count_and_the_time_left(monkeypatch):
     events = []
-    monkeypatch.setattr(progress, "listeners", [events.append])
-    bar = progress.Bar(desc="Encoding", total=101, mininterval=0)
+    monkeypatch.setattr("fewstep.events.listeners", [events.append])
+    bar = Bar(desc="Encoding", total=101, mininterval=0)
     time.sleep(0.05)
     bar.update()
     elapsed = bar.format_dict["elapsed"]
@@ -51,7 +51,7 @@ def test_a_bar_reports_its_count_and_the_time_left(monkeypatch):
 
 def test_training_needs_no_tensorboard(tmp_path, monkeypatch, warnings):
     monkeypatch.setitem(sys.modules, "tensorboard", None)
-    assert watch(tmp_path) == [20, 40, 60]
+    assert watch(tmp_path) == [0, 20, 40, 60]
     assert not warnings and not (tmp_path / "tensorboard").exists()
 
 
@@ -63,19 +63,19 @@ def test_a_preview_that_runs_out_of_memory_is_tried_again_next_time(tmp_path, wa
             raise failures.pop()
         return Image.new("RGB", (8, 8))
 
-    assert watch(tmp_path, preview) == [60]
-    assert warnings == ["A preview failed at step 20, and training goes on. no memory"]
+    assert watch(tmp_path, preview) == [40, 60]
+    assert warnings == ["A preview failed at step 0, and training goes on. no memory"]
 
 
 def test_folders_that_cannot_be_written(tmp_path, warnings):
     (tmp_path / "previews").touch()
     (tmp_path / "tensorboard").touch()
     assert watch(tmp_path) == []
-    assert [warning.split(" failed")[0] for warning in warnings] == ["The TensorBoard log", "A preview"]
+    assert [warning.split(" failed")[0] for warning in warnings] == ["A preview", "The TensorBoard log"]
 
 
 def test_a_deleted_tensorboard_folder(tmp_path):
-    assert watch(tmp_path, damage=lambda _: shutil.rmtree(tmp_path / "tensorboard")) == [20, 40, 60]
+    assert watch(tmp_path, damage=lambda _: shutil.rmtree(tmp_path / "tensorboard")) == [0, 20, 40, 60]
 
 
 def test_a_full_disk_under_the_bar_and_tensorboard(tmp_path, warnings):
@@ -86,7 +86,7 @@ def test_a_full_disk_under_the_bar_and_tensorboard(tmp_path, warnings):
         monitor.bar.sp, monitor.bar.delay, monitor.bar.mininterval = full, 0, 0
         monitor.board.file_writer.event_writer._general_file_writer.write = full
 
-    assert watch(tmp_path, damage=fill) == [20, 40, 60]
+    assert watch(tmp_path, damage=fill) == [0, 20, 40, 60]
     assert {warning.split(" failed")[0] for warning in warnings} == {"The TensorBoard log"}
     # The report's model loads in a thread, with a bar of its own.
     (other := Thread(target=lambda: tqdm(total=1).close(), daemon=True)).start()

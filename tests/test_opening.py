@@ -116,8 +116,8 @@ def test_captioned_pictures_are_announced_as_what_they_are_used_for(
 
 def trained_captions(training):
     config = training.plan.config
-    order = Order(list(training.dataset.buckets().values()), config.images_per_update, config.seed)
-    return {training.dataset.caption(number) for number in order.items_read(config.steps)}
+    order = Order(list(training.data.dataset.buckets().values()), config.images_per_update, config.seed)
+    return {training.data.dataset.caption(number) for number in order.items_read(config.steps)}
 
 
 @pytest.mark.parametrize("layout", ["20_my bags", "many prompts", "validation inside data", "validation is data"])
@@ -134,9 +134,11 @@ def test_prompts_are_called_held_out_only_if_they_are(layout, make_training, tmp
     elif layout == "validation is data":
         keys["validation"] = str(data)
     training = make_training("sd3", **keys)
-    is_new = trained_captions(training).isdisjoint(training.prompts.captions(training.prompts.scored))
+    is_new = trained_captions(training).isdisjoint(training.data.prompts.captions(training.data.prompts.scored))
     assert is_new == (layout in ("many prompts", "validation inside data"))
-    assert training.prompts.origin == ("prompts that training never saw" if is_new else "prompts that were trained on")
+    assert training.data.prompts.origin == (
+        "prompts that training never saw" if is_new else "prompts that were trained on"
+    )
 
 
 def test_only_what_the_run_reads_is_encoded(make_training, tmp_path, monkeypatch):

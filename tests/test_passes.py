@@ -6,7 +6,6 @@ import pytest
 import torch
 from fewstep.errors import FewStepError
 from fewstep.host.network import card
-from fewstep.run import rehearsal
 from fewstep.run.fitting import Fit, Limits, choose, step_down
 from fewstep.training import loss_scale
 from fewstep.training.contract import Passes
@@ -132,7 +131,7 @@ def test_the_rehearsal_meets_every_later_term_and_changes_nothing(make_training,
     settings = {"adversarial": [0, 0, 1, 0], "dmd": [0, 0, 0, 1], "batch_size": 2}
     plain, rehearsed = (make_training("sd3", **settings) for _ in range(2))
     starve(rehearsed, lambda rows: rehearsed.net.roles.active != "critic" or rows == 1, monkeypatch)
-    rehearsal.fit_to_card(rehearsed, 1)
+    rehearsed.rehearsal.fit_to_card(decodes=True)
     assert rehearsed.pace.fit.images == 1
     assert rehearsed.trainer.descend() == pytest.approx(plain.trainer.descend(), rel=1e-3)
     assert card.peak_bytes(rehearsed.net.device) > 0

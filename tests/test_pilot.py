@@ -1,10 +1,10 @@
 """A run measures itself: its rate, its way back from a slip, its end, and its result."""
 
 from contextlib import nullcontext
+from types import SimpleNamespace
 
 import pytest
 import torch
-from accelerate import Accelerator
 from fewstep.errors import FewStepError
 from fewstep.samplers.noise import Stream, Streams
 from fewstep.samplers.schedule import per_row
@@ -41,7 +41,7 @@ def trainer_for(sensitivity=3, may_stop=False, **settings):
     config, net = build_config(keys | {"teacher_steps": 8, "rollout_reuse": 50} | settings), Student(sensitivity)
     batch, student = Batch([CONDITIONAL] * 8, (8, 1, 4, 4), None), {"weight": net.weight}
     objective = build_objective(net, config.objective, lambda _: batch, Streams(0), config.guidance, nullcontext)
-    parts = Ema(student, config.ema), config, Accelerator(cpu=True), torch.float32, lambda: None
+    parts = Ema(student, config.ema), config, SimpleNamespace(images=8), torch.float32, lambda: None
     return Trainer(objective, student, *parts, build_gauge(net, config, batch), may_stop)
 
 

@@ -10,7 +10,6 @@ import numpy as np
 import pytest
 import tiny
 import torch
-from fewstep import progress
 from fewstep.adapter_file import read_adapter_info
 from fewstep.cli.main import build_parser
 from fewstep.cli.sample import sample
@@ -58,7 +57,7 @@ def test_it_names_the_model_its_loras_and_its_shift_and_no_path_that_goes(models
     loader = Node("CheckpointLoaderSimple", ckpt_name="sd3.safetensors")
     model = Node("LoraLoaderModelOnly", model=loader, lora_name="ink.safetensors", strength_model=0.5)
     graph = saving(ksampler(Node("ModelSamplingSD3", model=model, shift=5.0), loader[1], side=32), loader[2])
-    monkeypatch.setattr(progress, "listeners", [(events := []).append])
+    monkeypatch.setattr("fewstep.events.listeners", [(events := []).append])
     page = train(tmp_path, graph).report.read_text()
     assert all(part in page for part in ("sd3.safetensors", "ink.safetensors at 0.5", "shift 5", "liked_00001_.png"))
     assert not any(part in page for part in ("<td>None", "<td>{}", str(tmp_path / "liked")))

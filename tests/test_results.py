@@ -11,13 +11,13 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 from built_in import easel_of, pictures, student
-from fewstep import files, progress
+from fewstep import files
 from fewstep.cli.evaluate import evaluate
 from fewstep.cli.main import build_parser
 from fewstep.errors import FewStepError
+from fewstep.events import Done
 from fewstep.host.models import demo
 from fewstep.run import finish, loop, run
-from fewstep.run.events import Done
 from fewstep.run.folder import RunFolder
 from fewstep.training.config_file import build_config
 from fewstep.training.trainer import Trainer
@@ -142,7 +142,7 @@ def test_a_finished_run_says_so_and_refuses_settings_that_would_change_nothing(t
     with pytest.raises(FewStepError, match="This run is finished.*rank was 4 and is now 2. Raise steps"):
         train(tmp_path, rank=2)
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(progress, "listeners", [events.append])
+        patch.setattr("fewstep.events.listeners", [events.append])
         train(tmp_path)
     assert "This run is finished" in caplog.text
     assert (type(events[-1]), events[-1].verdict) == (Done, "Too few pictures to judge. Raise report_samples to 32.")

@@ -73,7 +73,7 @@ def test_offloaded_blocks_stay_off_the_device_and_arrive_ahead_of_need(checkpoin
         "fetch0 fetch1 run0 fetch2 run1 fetch3 run2 fetch0 run3 fetch3 fetch2 run3 fetch1 run2 fetch0 run1 fetch3 run0"
     )
     assert sum(weight.nbytes for weight in training.net.model.parameters() if weight.is_cpu) == offloader.block_bytes
-    training.net.set_offload(0)
+    training.net.offloader.place(0)
     assert all(weight.is_meta for weight in training.net.model.parameters())
 
 
@@ -102,8 +102,8 @@ def test_a_quantised_file_trains_with_its_teachers_lora_and_samples(kind, on_fil
     training = on_file(kind)
     found = gradients(training)
     assert close(found, plain, tolerance)
-    assert training.net.block_bytes < 0.3 * unpacked.net.block_bytes
-    training.net.set_offload(1)
+    assert training.net.offloader.block_bytes < 0.3 * unpacked.net.offloader.block_bytes
+    training.net.offloader.place(1)
     assert close(gradients(training), found.cpu(), 1e-5)
     styled_found = gradients(on_file(kind, **styled)).cpu()
     assert (styled_found - with_style).norm() < 0.6 * (styled_found - plain).norm()
@@ -161,7 +161,7 @@ def test_fp8_base_has_the_plain_gradients_and_is_recorded(make_training, tmp_pat
     plain, rounded = make_training("qwen"), make_training("qwen", fp8_base=True, offload=0.5)
     assert close(gradients(rounded), gradients(plain).cpu(), 0.1)
     assert close(gradients(rounded), gradients(rounded).cpu(), 1e-6)
-    assert rounded.net.block_bytes * 4 == plain.net.block_bytes
+    assert rounded.net.offloader.block_bytes * 4 == plain.net.offloader.block_bytes
     formats = [read_adapter_info(exported(training, tmp_path)).base_format for training in (plain, rounded)]
     assert formats == ["float32", "scaled fp8"]
 

@@ -121,7 +121,7 @@ def test_a_controlnet_leaves_checkpointed_gradients_right(make_training, tmp_pat
     settings = {"method": "flash", "task": "canny", "data": str(tmp_path / "data")}
     training = make_training("sd15", **settings, **use_control(monkeypatch, tmp_path, tiny.control_net))
     checkpointed = gradients(training)
-    training.net.set_checkpointing(False)
+    training.net.blocks.checkpointing = False
     assert close(checkpointed, gradients(training).cpu(), 1e-4)
 
 

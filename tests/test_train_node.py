@@ -17,10 +17,10 @@ from comfy_server import WorkflowError
 from data_folders import write_clean
 from demo_graphs import DEMO, VAE, distance, empty, ksampler, sampler
 from fewstep.adapter_file import read_adapter_info
+from fewstep.events import Note, to_json
 from fewstep.host.models import demo
 from fewstep.nodes.train_queue import RUN_KEY
 from fewstep.run import run
-from fewstep.run.events import Note, to_json
 from fewstep.training.config_file import build_config, parse_settings
 from harness import Node, run_trainer, wait_until
 from PIL import Image

@@ -103,6 +103,15 @@ class Passes:
 ONE_PASS = Passes()
 
 
+class Pace(Protocol):
+    @property
+    def images(self) -> int:
+        """In one pass with gradients."""
+
+    def step_down(self) -> bool:
+        """Makes the passes leaner, and says whether it could."""
+
+
 class Objective(Protocol):
     def auxiliary_networks(self) -> dict[str, TrainedNetwork]:
         """The networks that are trained beside the student, by name."""

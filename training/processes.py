@@ -8,7 +8,7 @@ from collections import Counter
 from dataclasses import dataclass, replace
 from typing import Any, TypeVar
 
-from torch import distributed
+from torch import Tensor, distributed
 
 from ..errors import FewStepError
 from .contract import Batch, Batches, Condition
@@ -65,6 +65,15 @@ def from_each(value: T) -> list[T]:
 def agreed(value: T) -> T:
     """The first process's. Cards round differently, and a run must not take two paths."""
     return from_each(value)[0]
+
+
+def any_process(flag: bool) -> bool:
+    return any(from_each(flag))
+
+
+def add_up(gradient: Tensor) -> None:
+    if process_count() > 1:
+        distributed.all_reduce(gradient)
 
 
 def summed(shares: dict[str, float]) -> dict[str, float]:

@@ -6,13 +6,12 @@ from contextlib import contextmanager
 from typing import TypeVar
 
 import torch
-from accelerate import Accelerator
 from torch import Tensor, nn
 
 from ..errors import FewStepError
 from ..samplers.corrections import Corrections
 from .config import Config
-from .contract import Losses, Objective, Passes, TrainedNetwork
+from .contract import Losses, Objective, Pace, Passes, TrainedNetwork
 from .gauge import Gauge
 from .loss_scale import LossScale
 from .low_rank import UP, load_weights
@@ -20,7 +19,7 @@ from .objectives import corrections_of
 from .optimizers import Ema, build_optimizers, load_optimizer_tensors, optimizer_tensors
 from .passes import is_out_of_memory
 from .pilot import FIRST_RATE, Course, Pilot, Reading
-from .processes import agreed, summed
+from .processes import add_up, agreed, any_process, summed
 from .settings import PHASES, phase_of
 
 log = logging.getLogger("fewstep")
@@ -40,17 +39,14 @@ class Trainer:
         student: dict[str, nn.Parameter],
         ema: Ema,
         config: Config,
-        accelerator: Accelerator,
+        pace: Pace,
         dtype: torch.dtype,
         read_ahead: Callable[[], None],
         gauge: Gauge,
-        may_stop: bool = False,
+        may_stop: bool,
     ) -> None:
         self.read_ahead, self.loss_scale = read_ahead, LossScale(dtype == torch.float16)
-        self.images_per_pass = config.batch_size
-        self.step_down: Callable[[], bool] = lambda: False
-        """Makes the passes leaner, and says whether it could."""
-        self.objective, self.ema, self.config, self.accelerator = objective, ema, config, accelerator
+        self.objective, self.ema, self.config, self.pace = objective, ema, config, pace
         self.trained = {"student": TrainedNetwork(student, [1] * PHASES), **objective.auxiliary_networks()}
         self.pilot, self.learnt = Pilot(config, gauge, may_stop), corrections_of(objective)
         if self.learnt:
@@ -101,20 +97,21 @@ class Trainer:
             return losses and losses | {"held_out": distance}
         return losses
 
-    def descend(self) -> dict[str, float]:
-        """An update without its reading of the gauge."""
-        phase, first_scale = phase_of(self.progress), self.loss_scale.value
+    def descend(self, progress: float | None = None) -> dict[str, float]:
+        """An update without its reading of the gauge. Given `progress`, as it will be at that share of the run."""
+        progress = self.progress if progress is None else progress
+        phase, first_scale = phase_of(progress), self.loss_scale.value
         active = {name: self.gradients[name] for name, network in self.trained.items() if network.phases[phase]}
         while True:
-            losses = self._within_memory(lambda: self._backward(active))
+            losses = self._within_memory(lambda: self._backward(active, progress))
             norms = {f"{name}_gradient_norm": self._clip(gradient) for name, gradient in active.items()}
             self.read_ahead()
             # The update's only wait for the device. It comes before the step, so bad values never reach the weights.
             values = torch.stack([*losses.values(), *norms.values()]).cpu()
-            if not self.any_process(not values.isfinite().all()):
+            if not any_process(not values.isfinite().all()):
                 break
             # Sound losses with unsound gradients are an overflow, which says nothing against the weights.
-            if self.any_process(not values[: len(losses)].isfinite().all()) or not self.loss_scale.lower():
+            if any_process(not values[: len(losses)].isfinite().all()) or not self.loss_scale.lower():
                 self.loss_scale.value = first_scale
                 self._skip()
                 return {}
@@ -135,10 +132,10 @@ class Trainer:
         # They rest during the search, which would take their effect for the LoRA's.
         return 0 if self.pilot.is_searching(self.step) else CORRECTIONS_RATE * self.pilot.cooling(self.step)
 
-    def _backward(self, gradients: dict[str, Tensor]) -> Losses:
+    def _backward(self, gradients: dict[str, Tensor], progress: float) -> Losses:
         for gradient in gradients.values():
             gradient.zero_()
-        return self.objective.backward(self.step, self.progress, Passes(self.images_per_pass, self.loss_scale.value))
+        return self.objective.backward(self.step, progress, Passes(self.pace.images, self.loss_scale.value))
 
     def _within_memory(self, work: Callable[[], T]) -> T:
         """Begins again with leaner passes if memory runs out. No process waits for another in here."""
@@ -151,8 +148,9 @@ class Trainer:
                 # Its traceback holds the failed pass's tensors.
                 failure = error.with_traceback(None)
                 failure.__context__ = failure.__cause__ = None
-            if not self.step_down():
+            if not self.pace.step_down():
                 raise failure
+            log.warning("Memory ran out in step %d, which is made again with %s.", self.step + 1, self.pace)
 
     @torch.no_grad()
     def _read(self) -> tuple[Reading, Tensor]:
@@ -227,16 +225,10 @@ class Trainer:
 
     def _clip(self, gradient: Tensor) -> Tensor:
         """Also sums it over the processes, and undoes the loss scale. Returns its norm before clipping."""
-        if self.accelerator.num_processes > 1:
-            gradient.copy_(self.accelerator.reduce(gradient, "sum"))
+        add_up(gradient)
         norm = gradient.norm() / self.loss_scale.value
         gradient *= (MAX_GRADIENT_NORM / norm).clamp(max=1) / self.loss_scale.value
         return norm
-
-    def any_process(self, flag: bool) -> bool:
-        if self.accelerator.num_processes == 1:
-            return flag
-        return bool(self.accelerator.reduce(torch.tensor(float(flag), device=self.accelerator.device), "sum"))
 
     def _skip(self) -> None:
         self._skipped = [step for step in self._skipped if step > self.step - SKIP_WINDOW] + [self.step]
@@ -269,8 +261,6 @@ class Trainer:
         if self.loss_scale.is_needed and "loss_scale" in state:
             self.loss_scale.value = float(state["loss_scale"])
         weights = self._weights()
-        # A run from before there were corrections has none.
-        state = {name: torch.zeros_like(weights[name]) for name in weights if name.startswith("corrections/")} | state
         load_weights(weights, {name: state[name] for name in weights})
         if any(state[name].shape != weight.shape for name, weight in weights.items()):
             return  # At another rank, the optimisers and the course start anew.

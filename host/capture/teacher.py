@@ -16,9 +16,10 @@ from torch import Tensor
 
 from ...errors import FewStepError
 from ...graph_file import Graph
-from ..models.example import GUIDER_PATCHES, Example, decoded, picture_part
+from ..models.example import GUIDER_PATCHES, Example, picture_part
 from ..models.families import Family, family_of
 from ..models.loading import find_file, quick_digest, unload_from_card
+from ..models.model_schedule import shift_between
 from ..models.paper import PaperModel, at_finest_steps
 from .accelerators import choices, is_few_step, unaccelerated, was_skipped
 from .choice import guider_of
@@ -64,6 +65,11 @@ class Teacher:
     @property
     def levels(self) -> Tensor:
         return self.own.levels.float()
+
+    @property
+    def shift(self) -> float | None:
+        """In its schedule's own units, as adapters and saves hold it. None where nothing changes the model's own."""
+        return shift_between(self.patcher.model.model_sampling, self.own.sampling)
 
     @property
     def is_distilled(self) -> bool:
@@ -123,11 +129,6 @@ class Teacher:
         files += [Path(folder_paths.get_annotated_filepath(name)) for name in pictures if isinstance(name, str)]
         stamps = [(path.name, path.stat().st_size, path.stat().st_mtime_ns) for path in files]
         return repr((teacher, stamps, [place.read(self.graph) for place in self.prompt_inputs], self.own.guidance))
-
-    def decode(self, samples: Any) -> Tensor:
-        """8-bit pictures as (rows, height, width, 3), from what a sampler returns. Of a video, the middle frame."""
-        frames = decoded(self.vae, samples)
-        return frames[:, frames.shape[1] // 2]
 
     def close(self) -> None:
         unload_from_card()

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from ...samplers.schedule import Schedule
 from .model_schedule import schedule_of
+from .step_hook import takes_guidance
 
 # Where nodes such as CFGNorm, PAG and RescaleCFG change how the prompt and the negative are combined.
 GUIDER_PATCHES = (
@@ -58,7 +59,7 @@ class Example:
     @property
     def embedded_guidance(self) -> float | None:
         """For a model such as Flux dev, which takes its guidance as an input."""
-        if not self.guider.model_patcher.model.model_config.unet_config.get("guidance_embed"):
+        if not takes_guidance(self.guider.model_patcher.model):
             return None
         return self.guider.original_conds["positive"][0].get("guidance", 3.5)
 

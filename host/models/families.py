@@ -5,6 +5,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from .demo import FOLDER
+from .step_hook import takes_guidance
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -124,4 +125,4 @@ def family_of(patcher: Any, file_name: str = "") -> Family:
     for pattern, changes in family.variants.items():
         if re.search(pattern, file_name, re.IGNORECASE):
             family = replace(family, **changes)
-    return replace(family, embeds_guidance=bool(config.unet_config.get("guidance_embed")))
+    return replace(family, embeds_guidance=takes_guidance(patcher.model))

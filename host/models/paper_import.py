@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from ...errors import FewStepError
-from ...files import write_tensors
+from ...files import require_new_safetensors, write_tensors
 from ...samplers.schedule import FINEST_STEPS
 from .plain_pickle import float_array, read_pickle
 
@@ -91,10 +91,7 @@ def _read_checkpoint(checkpoint: Path, which: str) -> dict[str, Tensor]:
 
 
 def import_checkpoint(checkpoint: Path, output: Path, heads: int | None = None, use_ema: bool = True) -> None:
-    if output.suffix.lower() != ".safetensors":
-        raise FewStepError(f"The output must end in .safetensors, and {output} does not.")
-    if output.exists():
-        raise FewStepError(f"{output} already exists. Choose another name, or delete it first.")
+    require_new_safetensors(output)
     if checkpoint.is_dir():
         # What the authors' code leaves when it saves to a local disk.
         checkpoint /= f"{checkpoint.name}.tmp"

@@ -2,6 +2,8 @@
 
 import gc
 import sys
+import time
+from collections.abc import Callable
 
 import psutil
 import torch
@@ -16,8 +18,13 @@ def release(device: torch.device) -> None:
         torch.get_device_module(device).empty_cache()
 
 
-def wait_for(device: torch.device) -> None:
-    torch.get_device_module(device).synchronize()
+def seconds_of(work: Callable[[], object], device: torch.device) -> float:
+    wait = torch.get_device_module(device).synchronize
+    wait()
+    started = time.perf_counter()
+    work()
+    wait()
+    return time.perf_counter() - started
 
 
 def capacity_and_taken(device: torch.device) -> tuple[int, int]:

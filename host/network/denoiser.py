@@ -26,7 +26,8 @@ from ...training.config import Config
 from ...training.contract import Role, TeacherPath, pick
 from ...training.torch_internals import allow_compiled_forms
 from ..capture.teacher import Teacher
-from ..models.example import Example
+from ..models.example import Example, decoded
+from ..models.loading import unload_from_card
 from ..models.model_schedule import placement_for, schedule_of
 from ..models.step_hook import adding_to_timestep
 from .backprop import Kept, keep_rotary_positions_exact
@@ -50,7 +51,7 @@ class ComfyDenoiser:
         """The model is surveyed on `example`."""
         self.patcher, self.model, self.device, self.dtype = teacher.patcher, teacher.patcher.model, device, dtype
         self.path, family = TeacherPath(teacher.levels, teacher.is_distilled, teacher.adds_noise), teacher.family
-        self.schedule = schedule_of(self.model.model_sampling)
+        self.schedule, self._vae = schedule_of(self.model.model_sampling), teacher.vae
         is_fitted, counts = config.objective.fits_placement, config.objective.counts
         self.placement = placement_for(self.model.model_sampling, config.method, counts) if is_fitted else Placement()
         plain = is_plain(teacher.own)
@@ -72,7 +73,7 @@ class ComfyDenoiser:
         trained: list[Role] = ["student", "critic"] if config.objective.trains_critic else ["student"]
         self.offloader = Offloader(self.model, [] if config.from_scratch else blocks, device)
         beside = len(trained) * _adapter_bytes(network, config.rank)
-        self.set_offload(self.offloader.least_share(beside) if config.offload == "auto" else config.offload)
+        self.offloader.place(self.offloader.least_share(beside) if config.offload == "auto" else config.offload)
 
         # From scratch the weights are raw memory until this gives them values.
         self.roles: LoraRoles | WholeModel = WholeModel(network) if config.from_scratch else LoraRoles()
@@ -90,23 +91,6 @@ class ComfyDenoiser:
         if config.compile is True:
             allow_compiled_forms(COMPILED_FORMS)
             self.blocks.compile()
-
-    @property
-    def offload(self) -> float:
-        return self.offloader.share
-
-    @property
-    def block_bytes(self) -> int:
-        """The size of all that can be offloaded."""
-        return self.offloader.block_bytes
-
-    def set_offload(self, share: float) -> None:
-        """Between updates. It changes no result."""
-        self.offloader.place(share)
-
-    def set_checkpointing(self, on: bool) -> None:
-        """Between updates. It changes no result, and an offloaded block is recomputed either way."""
-        self.blocks.checkpointing = on
 
     def trainable(self, role: Role) -> dict[str, nn.Parameter]:
         return self.roles.trainable(role) | self._embedding_weights(role)
@@ -135,6 +119,14 @@ class ComfyDenoiser:
             return samples
         shapes = [part.shape for part in row.example.latent.unbind()]
         return comfy.nested_tensor.NestedTensor(comfy.utils.unpack_latents(samples, shapes))
+
+    def decode(self, latents: Tensor, row: Row) -> Tensor:
+        """8-bit pictures as (rows, height, width, 3). Of a video, the middle frame. The VAE leaves the card again."""
+        try:
+            frames = decoded(self._vae, self.samples(latents, row))
+            return frames[:, frames.shape[1] // 2]
+        finally:
+            unload_from_card()
 
     def velocity(
         self,

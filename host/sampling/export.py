@@ -11,6 +11,7 @@ from torch import Tensor
 
 from ...adapter_file import AdapterInfo, read_adapter_info, read_weights, write_adapter
 from ...errors import FewStepError
+from ...files import require_new_safetensors
 from ..models.lora_keys import by_module, require_sound_pair
 from .elsewhere import usage_hint
 
@@ -133,10 +134,7 @@ def export_adapter(adapter: Path, style: KeyStyle, output: Path, private: bool =
             f"Only a Flash adapter that FewStep trained can be exported, and {adapter.name} is not one. A Shortcut "
             "adapter needs its step embedding, which other programs lack: train with method flash."
         )
-    if output.suffix.lower() != ".safetensors":
-        raise FewStepError(f"The output must end in .safetensors, and {output} does not.")
-    if output.exists():
-        raise FewStepError(f"{output} already exists. Choose another name, or delete it first.")
+    require_new_safetensors(output)
     if not output.parent.is_dir():
         raise FewStepError(f"There is no folder {output.parent}. Create it, or choose another.")
     info = info.model_copy(update={"private": private or info.private}).as_written()

@@ -91,4 +91,4 @@ def missing_loras(patcher: Any, info: AdapterInfo) -> str | None:
             missing.append(f"{name or lora.name or 'a LoRA that is not in models/loras'} at {lora.strength:g}")
     if not missing:
         return None
-    return f"Trained with {', '.join(missing)}, which the model here lacks. Add Load LoRA before this node."
+    return f"Trained with {', '.join(missing)}, which the model here lacks."

@@ -126,9 +126,9 @@ def misreadings(run: Run, graph: Graph, samplings: dict[str, Sampling]) -> list[
     key = run.plan.teacher.sampler
     if key not in samplings:
         return ["its sampler feeds no saved file"]
-    real, [item] = samplings[key], run.prompts.shown[0]
+    real, [item] = samplings[key], run.data.prompts.shown[0]
     row: Any = run.collate([item]).conditions[0]
-    example, prompt = row.example, run.dataset.caption(item)
+    example, prompt = row.example, run.data.dataset.caption(item)
     ours, theirs = example.guider, real.guider
     # One that reads no text prepares a picture, such as a depth map, and is no pass of this one.
     earlier = [

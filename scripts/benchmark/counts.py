@@ -90,8 +90,8 @@ class CountedRehearsal(Rehearsal):
     """The trainer's own, with the counter in place of the allocator's statistics and the clock."""
 
     def __init__(self, run: opening.Run, counter: Counter) -> None:
-        super().__init__(run, 1)
-        self.counter = counter
+        super().__init__(run.pace, run.trainer, run.rehearsal.copies)
+        self.run, self.counter = run, counter
         self._counts: dict[tuple[Fit, str], Count] = {}
 
     def count(self, work: Callable[[], object]) -> Count:
@@ -101,7 +101,7 @@ class CountedRehearsal(Rehearsal):
 
     def _apply(self, fit: Fit) -> None:
         net = self.run.net
-        if fit.offload != net.offload:
+        if fit.offload != net.offloader.share:
             # The trainer takes a meta weight for one that cannot move, so they all start from system memory again.
             for layer, name in chain.from_iterable(net.offloader.slots.values()):
                 setattr(layer, name, nn.Parameter(getattr(layer, name).cpu(), requires_grad=False))
@@ -123,7 +123,9 @@ class CountedRehearsal(Rehearsal):
             return card.seconds(self._counts[fit, "update"]) / fit.images
 
         pace, self.counter.capacity = self.run.pace, card.gigabytes * GIB
-        fit = choose(card.gigabytes * GIB, self.peak_bytes, pace.limits, self.run.net.block_bytes, clock=clock)
+        fit = choose(
+            card.gigabytes * GIB, self.peak_bytes, pace.limits, self.run.net.offloader.block_bytes, clock=clock
+        )
         peak, self.counter.capacity = self.peak_bytes(fit), math.inf
         self._apply(fit)
         return peak if peak <= card.gigabytes * GIB else math.inf
@@ -134,14 +136,14 @@ class CountedRehearsal(Rehearsal):
         settings: Any = self.config.objective
         kinds = {settings.work_in(phase) for phase in range(PHASES)}
         assert len(kinds) == 1 and not any(settings.dmd), "One pass stands for all only where all are alike."
-        batch = run.collate([self.item] * fit.images)
-        objective = heaviest_objective(run.split_net, settings, 0, batch, self.config.guidance)
+        batch = self.copies(fit.images)
+        objective = heaviest_objective(run.pace.split_net, settings, 0, batch, self.config.guidance)
         objective.backward(0, 0.0, Passes(fit.images))  # Makes the rollout, which the next finds in the pool.
         one_pass = self.count(lambda: objective.backward(0, 0.0, Passes(fit.images)))
-        ones, rows = torch.ones(fit.teacher_images), run.collate([self.item] * fit.teacher_images).conditions
+        ones, rows = torch.ones(fit.teacher_images), self.copies(fit.teacher_images).conditions
         x = torch.zeros(len(rows), *batch.shape[1:], device=CARD)
         step = _times(
-            self.count(lambda: guided_velocity(run.split_net, x, ones / 2, rows, ones * run.plan.usual_guidance)),
+            self.count(lambda: guided_velocity(run.pace.split_net, x, ones / 2, rows, ones * run.plan.usual_guidance)),
             images / fit.teacher_images,
         )
         # AdamW has only a few biases here, and its fused kernel refuses the meta device.
@@ -163,7 +165,7 @@ def counted_run(name: str, **settings: Any) -> Iterator[CountedRehearsal]:
         for owner, key, value in (
             (full_size, "randomise", lambda _: None),
             (opening, "adapter_info", Mock()),  # It would take a fingerprint of raw memory.
-            (opening, "fit_to_card", Mock()),
+            (Rehearsal, "fit_to_card", Mock()),
             (Accelerator, "device", CARD),
             # It is found by comparing values, and the meta device has none.
             (Survey, "of", lambda network, forward, _: survey(network, forward, EMBEDDERS.get(name, "time_embed"))),

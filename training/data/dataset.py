@@ -18,7 +18,7 @@ from torch import Tensor
 from tqdm import tqdm
 
 from ...errors import FewStepError
-from ...progress import Bar
+from ...events import Bar
 from ..config import Config
 from .cache import Cache
 from .images import TASK_COMPANIONS, TASKS_THAT_NEED_FILES, open_picture, task_pictures
