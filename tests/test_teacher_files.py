@@ -19,7 +19,6 @@ from fewstep.errors import FewStepError
 from fewstep.files import read_tensors
 from fewstep.host.sampling.adapters import apply_adapter
 from fewstep.run.plan import plan_run
-from fewstep.run.summary import teacher_identity
 from fewstep.training.config_file import build_config
 from graphs import ksampler, saved_png, saving, stock_result, teachers_result, text
 from harness import Node
@@ -350,7 +349,7 @@ def test_a_saved_run_keeps_the_meaning_that_its_keys_had(name, keys, saved, open
     save_file({"step": torch.tensor(1)}, tmp_path / "state.safetensors", {"fewstep_run": header})
     usual = {"method": "shortcut", "model": str(tiny.write_stand_in(name, tmp_path)), "output": str(tmp_path)}
     plan = plan_run(build_config(usual | {"resolution": 64} | keys))
-    assert (plan.config.flat() | teacher_identity(plan)).items() >= saved.items()
+    assert (plan.config.flat() | plan.identity).items() >= saved.items()
 
 
 def test_a_negative_prompt_at_guidance_1_is_refused(make_training):
