@@ -20,9 +20,6 @@ class Pace:
         self._rows_per_image = 1 if net.takes_guidance or config.guidance == (1, 1) else 2
         self.apply(Fit(config.batch_size, config.batch_size, config.gradient_checkpointing, net.offloader.share))
 
-    def __str__(self) -> str:
-        return str(self.fit)
-
     @property
     def images(self) -> int:
         return self.fit.images
@@ -32,8 +29,8 @@ class Pace:
         self.split_net.most_rows = fit.teacher_images * self._rows_per_image
         self.net.offloader.place(fit.offload)
 
-    def step_down(self) -> bool:
+    def step_down(self) -> Fit | None:
         if leaner := step_down(self.fit, self.limits):
             card.release(self.net.device)
             self.apply(leaner)
-        return bool(leaner)
+        return leaner

@@ -51,7 +51,7 @@ class Plan:
         return self.teacher.own.guidance
 
 
-def plan_run(config: Config, steps: int | None) -> Plan:
+def plan_run(config: Config, steps: int | None = None) -> Plan:
     """`steps` is how many were measured to fit in `hours`."""
     typed, saved = frozenset(config.model_fields_set), find_save(config.folder)
     config = config.with_preset_as(saved.identity)

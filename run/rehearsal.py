@@ -102,8 +102,8 @@ class Rehearsal:
         has_other_work = len(set(map(self.config.objective.work_in, phases))) > 1
         while has_other_work and math.isinf(self.seconds_per_image(self.pace.fit)):
             if not self.pace.step_down():
-                raise MemoryError(f"The heaviest update does not fit, even with {self.pace}.")
-        log.info("  chosen: %s", self.pace)
+                raise MemoryError(f"The heaviest update does not fit, even with {self.pace.fit}.")
+        log.info("  chosen: %s", self.pace.fit)
 
     def _bytes_to_come(self) -> int:
         """The optimisers' moments and the rollout pool, which are made as the run goes."""

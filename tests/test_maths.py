@@ -76,12 +76,12 @@ def test_a_placement_descends_from_denoise_and_only_lowers_long_jumps(denoise, c
         positions = placement.positions(steps, denoise)
         assert (positions[0], positions[-1], len(positions)) == (denoise, 0, steps + 1)
         assert (positions.diff() < 0).all()
-        assert torch.allclose(Placement().positions(steps, denoise), even_positions(steps, denoise))
+        assert torch.allclose(Placement().positions(steps, denoise), torch.linspace(denoise, 0, steps + 1).double())
         levels = EPSILON.level(positions)
         called = placement.call_level(levels[:-1], embedded_jump(EPSILON, levels[:-1], levels[1:]))
         assert ((levels[1:] < called) & (called <= levels[:-1])).all()
         assert EPSILON.to_sigma(called[-1]) <= placement.reach + 1e-6
-    assert torch.allclose(positions, even_positions(128, denoise))
+    assert torch.allclose(positions, denoise * even_positions(128))
     assert torch.equal(called, levels[:-1])
 
 

@@ -108,8 +108,8 @@ class Pace(Protocol):
     def images(self) -> int:
         """In one pass with gradients."""
 
-    def step_down(self) -> bool:
-        """Makes the passes leaner, and says whether it could."""
+    def step_down(self) -> object | None:
+        """Makes the passes leaner, and returns their new settings if it could."""
 
 
 class Objective(Protocol):

@@ -148,9 +148,9 @@ class Trainer:
                 # Its traceback holds the failed pass's tensors.
                 failure = error.with_traceback(None)
                 failure.__context__ = failure.__cause__ = None
-            if not self.pace.step_down():
+            if not (leaner := self.pace.step_down()):
                 raise failure
-            log.warning("Memory ran out in step %d, which is made again with %s.", self.step + 1, self.pace)
+            log.warning("Memory ran out in step %d, which is made again with %s.", self.step + 1, leaner)
 
     @torch.no_grad()
     def _read(self) -> tuple[Reading, Tensor]:
