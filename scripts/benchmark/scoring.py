@@ -1,4 +1,4 @@
-"""Puts a built-in model's pictures before the pack's judge, with the teacher's converged ones as its own row."""
+"""Puts a built-in model's pictures before the pack's judge, beside the teacher's converged ones."""
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
@@ -8,6 +8,7 @@ from typing import Any
 import comfy.model_management
 import torch
 from built_in import parts_of
+from fewstep.evaluation import score
 from fewstep.evaluation.judge import Drawn, Judge, Row, Way
 from fewstep.evaluation.metrics import Dino
 from fewstep.files import read_tensors, write_tensors
@@ -21,8 +22,9 @@ from torch import Tensor
 
 from .common import OUTPUT
 
-# No training uses it.
+# No training uses either. CIFAR-10's KID is against other seeds, as in the papers, and Fashion's against the same.
 SEED, SHOWN = 1_000_000, 10
+REFERENCE_SEEDS = {"cifar10": 2_000_000, "demo": SEED}
 # The high orders that suit the unguided teacher leave speckle on the guided one.
 CONVERGED = {"cifar10": (Solver("ipndm", "beta"), 24), "demo": (Solver("euler", "simple"), 64)}
 
@@ -70,29 +72,31 @@ class Scorer:
 
         return Judge(self.count, self.count, {"scores": features}, lambda *_: None)
 
-    @cached_property
-    def converged(self) -> Row:
-        way = self.easel.solver(*self.teacher or CONVERGED[self.model])
-        path = OUTPUT / "converged" / f"{self.model}_{self.guidance:g}_{self.count}.safetensors"
+    @cache  # noqa: B019  A process makes only a few.
+    def converged(self, seed: int) -> Row:
+        way = replace(self.easel, seed=seed).solver(*self.teacher or CONVERGED[self.model])
+        path = OUTPUT / "converged" / f"{self.model}_{self.guidance:g}_{seed}_{self.count}.safetensors"
         if path.exists() and not self.teacher:
             zoom = self.easel.vae.zoom
             kept = read_tensors(path)["pictures"].repeat_interleave(zoom, 1).repeat_interleave(zoom, 2)
             return self.judge.measure(
                 replace(way, draw=lambda count: iter([Drawn(range(count), kept[:, None], "", 0)]))
             )
-        row = self._measure(way, None)
+        row = self._measure(way)
         if not self.teacher:
             path.parent.mkdir(parents=True, exist_ok=True)
             write_tensors(path, {"pictures": self._unzoomed(row)}, {})
         return row
 
     def score(self, way: Way) -> Score:
-        return self.score_of(self._measure(way, self.converged))
+        return self.score_of(self._measure(way))
 
     def score_of(self, row: Row) -> Score:
-        ours, theirs = (self._unzoomed(each).float() for each in (row, self.converged))
+        ours, theirs = (self._unzoomed(each).float() for each in (row, self.converged(SEED)))
+        reference = self.converged(REFERENCE_SEEDS[self.model])
+        kid = score.Score.of(row.features["scores"], reference.features["scores"]).kid
         return {
-            "kid": [part * (1000 if self.model == "demo" else 1) for part in row.score.kid or ()],
+            "kid": [part * (1000 if self.model == "demo" else 1) for part in kid or ()],
             "grey": float((ours - theirs).abs().mean()),
             "contrast": float(ours.std((1, 2)).mean() / theirs.std((1, 2)).mean() - 1),
             "shown": ours[:: max(1, self.count // SHOWN)][:SHOWN].byte().tolist(),
@@ -101,8 +105,8 @@ class Scorer:
     def adapter(self, path: Any, counts: tuple[int, ...]) -> dict[str, Score]:
         return {str(way.steps): self.score(way) for way in self.easel.adapter(path, counts, "Adapter")}
 
-    def _measure(self, way: Way, own: Row | None) -> Row:
-        return self.judge.measure(replace(way, draw=partial(_in_bf16, way)), own)
+    def _measure(self, way: Way) -> Row:
+        return self.judge.measure(replace(way, draw=partial(_in_bf16, way)))
 
     def _unzoomed(self, row: Row) -> Tensor:
         zoom = parts_of(self.model)[2].zoom

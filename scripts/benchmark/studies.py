@@ -25,7 +25,7 @@ from PIL import Image
 
 from .common import OUTPUT
 from .lcm import LatentConsistency
-from .scoring import Scorer
+from .scoring import SEED, Scorer
 
 Result = dict[str, Any]
 SHORT_RUN, BEST_RATE = 240, 1e-3
@@ -90,7 +90,7 @@ def with_lora(model: Any, path: Path) -> Any:
 def teacher(study: Study) -> Result:
     scorer = study.scorer("cifar10")
     rivals = {str(calls): scorer.score(scorer.easel.solver(solver, calls)) for calls, solver in RIVALS.items()}
-    return {"scores": {"24": scorer.score_of(scorer.converged)} | rivals}
+    return {"scores": {"24": scorer.score_of(scorer.converged(SEED))} | rivals}
 
 
 def trained(

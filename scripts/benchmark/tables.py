@@ -30,7 +30,8 @@ def _rows(name: str, *seeds: Results | None, keeps_picture: bool = True) -> list
 
 def headline(results: Results) -> str:
     teacher = results["teacher"]["scores"]
-    rows = [[f"Rival: {solver}", str(calls), *_cells(teacher[str(calls)])] for calls, solver in RIVALS.items()]
+    rows = [["Teacher: ipndm, beta", "24", *_cells(teacher["24"])]]
+    rows += [[f"Rival: {solver}", str(calls), *_cells(teacher[str(calls)])] for calls, solver in RIVALS.items()]
     rows += _rows("Shortcut", results["cifar10_shortcut"], results.get("shortcut_seed_1"))
     rows += _rows("Shortcut, `for_steps: 1`", results.get("one_step"))
     rows += _rows("Shortcut, `for_steps: [2, 4]`", results.get("two_steps"))
