@@ -379,13 +379,25 @@ def test_an_accelerator_is_either_the_teacher_or_the_start(train_on, models, cap
     assert close(teachers_result(repair), stock_result(ksampler(DEMO, DEMO[1], 112, "", cfg=2.0, steps=32)), 1e-3)
 
 
+def with_other_ids(last_node, start):
+    graph = last_node.graph()
+    for inputs in (node["inputs"] for node in graph.values()):
+        inputs.update({name: [f"{start}{x[0]}", x[1]] for name, x in inputs.items() if isinstance(x, list)})
+    return {f"{start}{key}": node for key, node in graph.items()}
+
+
 def test_a_teacher_is_the_same_whatever_the_seed_prompt_and_ids_and_not_with_another_cfg_or_negative(capture):
     usual = capture(on_demo()).digest()
-    renamed = on_demo(seed=5, steps=20, positive=text(DEMO[1], "coat"), negative=text(DEMO[1], "")).graph()
-    for node in renamed.values():
-        node["inputs"] = {name: [f"9{x[0]}", x[1]] if isinstance(x, list) else x for name, x in node["inputs"].items()}
-    assert capture({f"9{key}": node for key, node in renamed.items()}).digest() == usual
+    other = on_demo(seed=5, steps=20, positive=text(DEMO[1], "coat"), negative=text(DEMO[1], ""))
+    assert capture(with_other_ids(other, 9)).digest() == usual
     assert usual not in {capture(on_demo(**change)).digest() for change in ({"cfg": 3.0}, {"negative": "coat"})}
+
+
+def test_a_graph_with_several_negatives_reads_the_same_in_every_process(capture):
+    """A run resumes only with the negative that it saved. Other ids hash otherwise, as in another process."""
+    both = Node("ConditioningCombine", conditioning_1=text(DEMO[1], "coat"), conditioning_2=text(DEMO[1], "dress"))
+    found = {capture(with_other_ids(on_demo(negative=both), start)).negative_prompt for start in range(10, 22)}
+    assert found == {"coat"}
 
 
 def test_the_text_encoder_is_gone_before_training(train_on):

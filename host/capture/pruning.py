@@ -84,7 +84,7 @@ def pass_over(graph: Graph, ends: Sequence[str]) -> list[str]:
             wire_past(graph, key, "model")
     keep_only(graph, ends)
     load_nodes({node["class_type"] for node in graph.values()})
-    for key in graph.keys() - set(ends):
+    for key in sorted(graph.keys() - set(ends)):
         kind = graph[key]["class_type"]
         if VIEWERS.search(kind) and getattr(node_class(kind), "OUTPUT_NODE", False) and graph[key]["inputs"]:
             name = next(iter(links(graph, key) or graph[key]["inputs"]))

@@ -132,7 +132,7 @@ class Builder:
     def rewire(self, kind: str, change: Callable[[Link], Link], among: set[str]) -> bool:
         """Changes each wire of this type where it is put to use, and not where it is only patched. Says if any is."""
         changed: dict[tuple[Any, ...], Link] = {}
-        for key in among:
+        for key in sorted(among):
             node = self.graph[key]
             for name, link in links(self.graph, key).items():
                 is_used = kind not in output_types(node["class_type"]) or is_sampler(self.graph, key)

@@ -174,7 +174,8 @@ class Teacher:
         self.negative_prompt = self.source.negative_prompt or ""
         if not self.family.takes_prompts:
             return
-        before = {key: self.graph[key] for key in upstream(self.graph, [self.sampler])}
+        # Sorted, because the first negative is part of what identifies a run.
+        before = {key: self.graph[key] for key in sorted(upstream(self.graph, [self.sampler]))}
         effects = probe(before, self.own, lambda changed: self._capture(self.graph | changed), self.family.two_prompts)
         negatives = [place for place, sides in effects.items() if sides == {"negative"}]
         positives = [place for place, sides in effects.items() if "positive" in sides]
