@@ -66,6 +66,9 @@ def plan_run(config: Config, steps: int | None = None) -> Plan:
         config = config.model_copy(update={"steps": max(steps, saved.step)})
 
     chosen = {key: kept[key] for key in ("task", "guidance") if key in kept} | config.model_dump(include=set(typed))
+    if config.from_scratch or config.method == "flow":
+        # These learn the data, and no guided teacher.
+        chosen.setdefault("guidance", (1.0, 1.0))
     chosen |= {"init": init and str(init), "precision": "fp32" if config.from_scratch else config.precision}
     teacher = Teacher(Source(**{each.name: chosen[each.name] for each in fields(Source) if each.name in chosen}))
     if config.shift and (meant := meant_shift(saved.identity, config.shift, teacher.shift)) != config.shift:
@@ -123,8 +126,6 @@ def _suited(config: Config, teacher: Teacher, typed: frozenset[str]) -> Config:
 
 def _guidance(teacher: Teacher, config: Config) -> tuple[float, float]:
     usual, family = teacher.own.guidance, teacher.family
-    if config.from_scratch or config.method == "flow":
-        return 1, 1
     if usual <= 1 or teacher.is_distilled:
         return max(1, usual), max(1, usual)
     # A Flash student is not told the scale, so a wide range would only blur its target.

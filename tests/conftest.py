@@ -75,6 +75,13 @@ def models(tmp_path_factory):
     shutil.rmtree(root)
 
 
+@pytest.fixture(autouse=True)
+def no_report_fails_unseen(caplog):
+    """A run outlives a failed report, so nothing else would notice. A test that wants one clears the log."""
+    yield
+    assert not [record.getMessage() for record in caplog.get_records("call") if "report failed" in str(record.msg)]
+
+
 @pytest.fixture
 def unreported(monkeypatch):
     """For tests of all that comes before the report, which is most of a short run's time."""

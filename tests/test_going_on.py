@@ -22,7 +22,7 @@ from fewstep.files import read_tensors
 from fewstep.host.models import demo
 from fewstep.host.sampling.adapters import adapter_names, adapter_path, apply_adapter
 from fewstep.host.sampling.solvers import EULER
-from fewstep.run import costs, finish, plan, run
+from fewstep.run import costs, finish, plan, run, saves
 from fewstep.run.folder import RunFolder
 from fewstep.run.saves import find_save
 from fewstep.samplers.placement import Placement
@@ -32,7 +32,7 @@ from fewstep.training.objectives.distillation import Distillation
 from fewstep.training.trainer import Trainer
 from quick_runs import LIGHT, saved_step
 from safetensors.torch import save_file
-from support import close, exported, jumble
+from support import close, exported, jumble, stock_noise
 
 
 @pytest.fixture(autouse=True)
@@ -199,6 +199,43 @@ def test_a_rate_that_ruins_the_run_leaves_only_good_adapters_and_its_cure_goes_o
         assert distance(tmp_path / name / "adapter.safetensors") < start
 
 
+def test_going_back_also_makes_the_critic_forget_the_ruined_student(open_training):
+    training = open_training(model="demo", method="flash", dmd=1, perceptual=0, lr=1e-3, steps=40, teacher_steps=2)
+    trainer, net, batch = training.trainer, training.net, training.collate([1])
+    given = stock_noise(batch.shape), torch.tensor([0.5]), batch.conditions, torch.ones(1)
+    trainer.update()
+    for role in ("student", "critic"):
+        for weight in net.trainable(role).values():
+            weight.data += 0.05
+    assert not close(net.velocity("critic", *given), net.velocity("teacher", *given), 0.1)
+    with pytest.raises(FewStepError, match="back at its last good weights"):
+        while not trainer.is_finished:
+            trainer.update()
+    assert close(net.velocity("critic", *given), net.velocity("teacher", *given), 1e-6)
+
+
+@pytest.mark.usefixtures("unreported")
+def test_a_run_of_a_later_release_is_refused_and_left_as_it_is(tmp_path, monkeypatch):
+    with monkeypatch.context() as later:
+        later.setattr(saves, "FORMAT_VERSION", saves.FORMAT_VERSION + 1)
+        train(tmp_path, steps=1)
+    before = RunFolder(tmp_path).save.read_bytes()
+    with pytest.raises(FewStepError, match="saved by a newer FewStep"):
+        train(tmp_path, steps=2)
+    assert RunFolder(tmp_path).save.read_bytes() == before
+
+
+def test_a_failed_report_keeps_the_adapter_and_running_again_writes_it(tmp_path, monkeypatch, caplog):
+    with monkeypatch.context() as broken:
+        broken.setattr(finish, "report_page", lambda *_, **__: 1 / 0)
+        assert train(tmp_path, steps=1)
+    folder, adapter = RunFolder(tmp_path), (tmp_path / "adapter.safetensors").read_bytes()
+    assert "its report failed. Run again" in caplog.text and not folder.state().is_scored
+    caplog.clear()
+    assert train(tmp_path, steps=1)
+    assert folder.state().is_scored and folder.adapter.read_bytes() == adapter
+
+
 def test_a_run_that_ends_worse_than_it_began_says_so_in_its_verdict(tmp_path):
     train(tmp_path, steps=4, lr=0.06)
     assert "ended worse than it had been" in RunFolder(tmp_path).state().verdict
@@ -240,7 +277,7 @@ def test_a_flipped_bit_anywhere_in_a_save_falls_back_to_the_one_before(tmp_path)
 
 
 @pytest.mark.slow
-def test_an_error_in_each_write_in_turn_loses_no_update(tmp_path, monkeypatch):
+def test_an_error_in_each_write_in_turn_loses_no_update(tmp_path, monkeypatch, caplog):
     move, moved, updates, failing = files._move, [], [], [None]
 
     def full_disk(scratch, path):
@@ -261,6 +298,7 @@ def test_an_error_in_each_write_in_turn_loses_no_update(tmp_path, monkeypatch):
             train(output, steps=2, batch_size=1)
         assert len(updates) == 2
         assert (output / "adapter.safetensors").read_bytes() == (tmp_path / "sound/adapter.safetensors").read_bytes()
+    caplog.clear()
 
 
 def test_a_file_that_another_program_holds_is_tried_again(tmp_path, monkeypatch):

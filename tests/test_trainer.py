@@ -1,6 +1,7 @@
 """The headless trainer as people run it, stop it and break it."""
 
 import random
+import re
 import signal
 import subprocess
 from pathlib import Path
@@ -102,6 +103,15 @@ def test_a_stop_saves_between_saves_and_resumes_exactly(settings, tmp_path, monk
     assert saved_step(tmp_path / "broken") == 2
     assert train(tmp_path / "broken", **settings)
     assert same_files(tmp_path / "broken", tmp_path / "unbroken")
+
+
+@pytest.mark.parametrize("settings", [{"from_scratch": True}, {"method": "flow"}], ids=["from-scratch", "flow"])
+def test_a_run_with_no_teacher_is_shown_and_reported_at_the_guidance_that_it_learns(settings, tmp_path):
+    settings = settings | NO_TEACHER | {"data": str(write_clean(tmp_path / "data", demo.CLASSES)), "steps": 1}
+    train(tmp_path / "run", **settings)
+    folder = RunFolder(tmp_path / "run")
+    assert folder.state().verdict.startswith("Trained.")
+    assert re.search(r"Guidance</\w+>\s*<\w+>1<", folder.report.read_text("utf-8"))
 
 
 def test_a_model_trained_from_scratch_loads_as_a_model_and_as_an_adapter(tmp_path):
