@@ -400,6 +400,16 @@ def test_a_graph_with_several_negatives_reads_the_same_in_every_process(capture)
     assert found == {"coat"}
 
 
+@pytest.mark.parametrize("guidance", [0.5, 50.0])
+def test_a_flux_guidance_that_no_adapter_can_hold_is_refused_unless_the_key_is_set(guidance, capture, open_training):
+    loader = checkpoint("flux")
+    positive = Node("FluxGuidance", conditioning=text(loader[1], "bag"), guidance=guidance)
+    graph = saving(ksampler(loader, loader[1], cfg=1.0, positive=positive), loader[2])
+    with pytest.raises(FewStepError, match="KSampler.*not from 1 to 30. Change it there, or set guidance"):
+        capture(graph)
+    assert capture(graph, guidance=(30, 30)).own.guidance == 30
+
+
 def test_the_text_encoder_is_gone_before_training(train_on):
     loader = checkpoint("sd3")
     gc.collect()

@@ -145,6 +145,9 @@ class Teacher:
         problems = {
             "it takes no step. Raise its denoise or steps": len(example.sigmas) < 2,
             "its cfg is not from 1 to 30": not 1 <= example.cfg <= 30,
+            "the guidance in its prompt is not from 1 to 30. Change it there, or set guidance": not (
+                self.source.guidance or 1 <= (example.embedded_guidance or 1) <= 30
+            ),
             f"it gets {count} latents at once. Set skip to the node that makes the batch": count > 1,
             "it has no positive prompt": "positive" not in example.guider.original_conds,
             "it draws a video piece by piece, which no adapter can shorten": "ar_video" in function,
