@@ -33,9 +33,13 @@ class Rehearsal:
         self._teacher_peak = cache(lambda fit: self._peak(fit, self.teach))
 
     def fit_to_card(self, decodes: bool) -> None:
+        if self.device.type == "cpu":
+            self._try_later_phases()
+        else:
+            self._choose_by_peaks(decodes)
+
+    def _choose_by_peaks(self, decodes: bool) -> None:
         pace, device = self.pace, self.device
-        if device.type == "cpu":
-            return self._try_later_phases()
         card.release(device)
         card.forbid_spilling(device)
         capacity, taken = card.capacity_and_taken(device)

@@ -6,7 +6,7 @@ import pytest
 import torch
 from fewstep.errors import FewStepError
 from fewstep.host.network import card
-from fewstep.run.fitting import Fit, Limits, choose, step_down
+from fewstep.run.fitting import OFFLOAD_STEP, Fit, Limits, choose, step_down
 from fewstep.training import loss_scale
 from fewstep.training.contract import Passes
 from fewstep.training.data.read_ahead import ReadAhead
@@ -158,6 +158,26 @@ def test_the_choice_for_a_card(gibibytes, expected, spills):
         return peak_of(fit) if spills or peak_of(fit) <= gibibytes * GIB else math.inf
 
     assert choose(gibibytes * GIB, measure, Limits(4, 4), 10 * GIB) == expected
+
+
+def test_the_rehearsal_puts_its_choice_into_force_and_leaves_room_to_decode(make_training, monkeypatch):
+    """Every trial is really run. Only the allocator's figures are made up, as a CPU keeps none."""
+    training = make_training("sd3", batch_size=4, teacher_steps=2)
+    pace, decode = training.pace, training.net.decode
+    pace.limits = Limits(4, 4, checkpointing=True)
+    monkeypatch.setattr(card, "capacity_and_taken", lambda _: (17 * GIB, 0))
+    monkeypatch.setattr(card, "peak_bytes", lambda _: peak_of(pace.fit))
+
+    def hungry_decode(*given):
+        if not pace.fit.offload:
+            raise torch.OutOfMemoryError
+        return decode(*given)
+
+    monkeypatch.setattr(training.net, "decode", hungry_decode)
+    for decodes, offload in ((False, 0), (True, OFFLOAD_STEP)):
+        training.rehearsal._choose_by_peaks(decodes)
+        assert pace.fit == Fit(2, 4, True, offload)
+        assert (training.net.blocks.checkpointing, training.net.offloader.share) == (True, offload)
 
 
 def test_the_choice_heeds_the_user_other_programs_and_the_clock():
