@@ -1,7 +1,6 @@
 """Nothing that only shows a run can end it."""
 
 import errno
-import shutil
 import sys
 import time
 from threading import Thread
@@ -75,7 +74,8 @@ def test_folders_that_cannot_be_written(tmp_path, warnings):
 
 
 def test_a_deleted_tensorboard_folder(tmp_path):
-    assert watch(tmp_path, damage=lambda _: shutil.rmtree(tmp_path / "tensorboard")) == [0, 20, 40, 60]
+    # In one move, as to the bin: file by file, the deletion would race the writer's thread.
+    assert watch(tmp_path, damage=lambda _: (tmp_path / "tensorboard").rename(tmp_path / "bin")) == [0, 20, 40, 60]
 
 
 def test_a_full_disk_under_the_bar_and_tensorboard(tmp_path, warnings):
