@@ -91,8 +91,8 @@ class AdapterInfo(BaseModel, frozen=True, allow_inf_nan=False):
     def _require_sense(self) -> "AdapterInfo":
         if not 0 <= self.guidance[0] <= self.default_guidance <= self.guidance[1]:
             raise ValueError("default_guidance is outside guidance")
-        top, reach, ceiling, warp, ends = astuple(self.placement)
-        if not (0 < top <= 1 and 0 < ceiling <= 1 and (reach is None or reach > 0) and warp > 0 and ends > 2):
+        top, max_sigma, ceiling, warp, ends = astuple(self.placement)
+        if not (0 < top <= 1 and 0 < ceiling <= 1 and (max_sigma is None or max_sigma > 0) and warp > 0 and ends > 2):
             raise ValueError("placement is out of range")
         values = self.corrections.values
         if len(values) != len(self.corrections.jumps) + 1 or not all(
@@ -156,7 +156,7 @@ def write_adapter(
     path: Path, tensors: dict[str, Tensor], info: AdapterInfo, metadata: dict[str, str] | None = None
 ) -> None:
     halves = {name: tensor.detach().cpu().half().contiguous() for name, tensor in tensors.items()}
-    ours = {METADATA_KEY: info.as_written().model_dump_json(), CHECKSUM_KEY: checksum(halves)}
+    ours = {METADATA_KEY: info.as_written().model_dump_json(by_alias=True), CHECKSUM_KEY: checksum(halves)}
     write_tensors(path, halves, _site_metadata(halves, info) | (metadata or {}) | ours)
 
 

@@ -21,10 +21,10 @@ from ..evaluation.metrics import ClipScore, Dino, Inception, frechet_distance, r
 from ..evaluation.verdict import verdict
 from ..events import Bar
 from ..files import replacing
+from ..host.builtin import demo
 from ..host.capture.teacher import Teacher
-from ..host.models import demo
 from ..host.sampling.solvers import EULER
-from ..run.folder import RunFolder, free_path
+from ..run.storage.folder import RunFolder, free_path
 from ..samplers.placement import main_count
 from ..training.data.images import open_picture
 from ..training.data.sources import DEFAULT_PROMPTS, Findings, Scanner
@@ -89,49 +89,49 @@ def _results_folder(output: Path) -> Path:
 
 
 def evaluate(arguments: Namespace) -> None:
-    easel = open_easel(arguments, lambda teacher: _prompts(arguments, teacher)[: arguments.count])
+    generator = open_easel(arguments, lambda teacher: _prompts(arguments, teacher)[: arguments.count])
     paths = adapter_files(arguments)
     # Of several adapters, the counts of the one that needs the most.
     trained = max((info.shown_steps for info in map(read_adapter_info, paths) if info), default=(1, 2, 4))
     counts = sorted(set(arguments.steps or trained))
     students = {"Student" if len(paths) == 1 else f"Student {n}": path for n, path in enumerate(paths, 1)}
-    ways = [way for name, path in students.items() for way in easel.adapter(path, counts, name)]
+    setups = [setup for name, path in students.items() for setup in generator.adapter(path, counts, name)]
     device = comfy.model_management.get_torch_device()
     # By the name of the Frechet distance that each gives.
     networks: dict[str, Any] = {"fd_dinov2": Dino(device)}
     networks |= {"fid": Inception(device)} if arguments.inception else {}
     # The teacher's pictures set the size at which all are judged.
-    networks["fd_dinov2"](next(easel.solver(EULER, 1).draw(1)).pictures[:, 0])
+    networks["fd_dinov2"](next(generator.solver(EULER, 1).draw(1)).pictures[:, 0])
     if arguments.reference:
         reference = _features(networks, reference_pictures(arguments.reference))
     else:
         # Other seeds, or a student that copies the teacher image for image would score below the teacher itself.
-        drawn = replace(easel, seed=easel.seed + len(easel.captions)).own().draw(arguments.count)
+        drawn = replace(generator, seed=generator.seed + len(generator.captions)).own().draw(arguments.count)
         reference = _features(networks, (batch.pictures[:, batch.pictures.shape[1] // 2] for batch in drawn))
     clip_score = ClipScore(arguments.clip_model) if arguments.clip_model else None
-    own = easel.own("Teacher")
-    judged = [way for way in ways if way.steps == main_count(counts)]
-    others = [way for way in ways if way not in judged]
-    others += [easel.solver(EULER, steps, "Teacher") for steps in counts if steps != own.steps]
+    own = generator.own("Teacher")
+    judged = [setup for setup in setups if setup.steps == main_count(counts)]
+    others = [setup for setup in setups if setup not in judged]
+    others += [generator.solver(EULER, steps, "Teacher") for steps in counts if steps != own.steps]
     with Bar(desc="Sampling", unit="step") as bar:
         comparison = Judge(arguments.count, SHOWN, networks, bar.advance_to, clip_score).compare(
-            own, partial(easel.plain, name="Best solver"), judged, [], others, counts
+            own, partial(generator.plain, name="Best solver"), judged, [], others, counts
         )
     scores = comparison.table()
     for row in (comparison.own, *comparison.ranked()):
-        figures = scores[str(row.way)]
+        figures = scores[str(row.setup)]
         figures |= {name: frechet_distance(found, reference[name]) for name, found in row.features.items()}
         figures["recall"] = recall(row.features["fd_dinov2"], reference["fd_dinov2"])
         listed = (f"{name} {f'{value:.3g}' if isinstance(value, float) else value}" for name, value in figures.items())
-        log.info("%-22s %s", row.way, ", ".join(listed))
-    verdicts = {row.way.name: str(verdict(comparison, row, "--count")) for row in comparison.judged}
+        log.info("%-22s %s", row.setup, ", ".join(listed))
+    verdicts = {row.setup.name: str(verdict(comparison, row, "--count")) for row in comparison.judged}
     log.info("%s", "\n".join(f"{name} ({students[name].name}): {said}" for name, said in verdicts.items()))
     summary = {
         "samples": arguments.count,
         "reference": len(reference["fd_dinov2"]),
-        "guidance": easel.example(0).guidance,
+        "guidance": generator.example(0).guidance,
         "students": dict(zip(students, dict.fromkeys(arguments.adapter), strict=True)),
-        "best_solver": comparison.same_steps[comparison.judged[0]].way.settings,
+        "best_solver": comparison.same_steps[comparison.judged[0]].setup.settings,
         "verdicts": verdicts,
         "scores": scores,
     }
@@ -139,5 +139,5 @@ def evaluate(arguments: Namespace) -> None:
     with replacing(folder / SCORES) as scratch:
         scratch.write_text(json.dumps(summary, indent=2))
     with replacing(folder / PICTURE) as scratch:
-        comparison.picture(easel.first_captions(min(SHOWN, arguments.count))).save(scratch, "PNG")
+        comparison.picture(generator.first_captions(min(SHOWN, arguments.count))).save(scratch, "PNG")
     log.info("Wrote %s and %s to %s", PICTURE, SCORES, folder)

@@ -133,7 +133,7 @@ def _check(arguments: argparse.Namespace, settings: dict[str, Any]) -> int:
 
 
 def _train(arguments: argparse.Namespace, extra: list[str], parent: Parent | None) -> int:
-    from ..run.moving import recorded_settings
+    from ..run.storage.moving import recorded_settings
     from ..training.config_file import build_config, read_settings
 
     confine_to = parent.inputs if parent else None

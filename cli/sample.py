@@ -20,7 +20,7 @@ from ..host.capture.shorthand import Source
 from ..host.capture.teacher import Teacher
 from ..host.models.example import Example
 from ..host.sampling.adapters import adapter_path, as_trained
-from ..host.sampling.drawing import Easel
+from ..host.sampling.drawing import ImageGenerator
 from ..host.sampling.prompted import KEPT_PROMPTS
 from ..host.sampling.solvers import EULER
 from ..host.sampling.teacher_match import missing_loras
@@ -34,7 +34,7 @@ def adapter_files(arguments: Namespace) -> list[Path]:
     return [Path(name) if Path(name).is_file() else adapter_path(name) for name in dict.fromkeys(arguments.adapter)]
 
 
-def open_easel(arguments: Namespace, prompts_for: Callable[[Teacher], Sequence[str]]) -> Easel:
+def open_easel(arguments: Namespace, prompts_for: Callable[[Teacher], Sequence[str]]) -> ImageGenerator:
     """What neither the command nor its workflow sets is as the first adapter was trained."""
     if len(loras := dict(arguments.lora)) < len(arguments.lora):
         raise FewStepError("--lora names one file twice. Keep one.")
@@ -69,7 +69,7 @@ def open_easel(arguments: Namespace, prompts_for: Callable[[Teacher], Sequence[s
         # The graph's sigmas know nothing of the adapter's shift.
         return replace(EULER.applied(own.on(model), len(own.sigmas) - 1), sampler=own.sampler)
 
-    return Easel(captions, example, teacher.vae, arguments.seed)
+    return ImageGenerator(captions, example, teacher.vae, arguments.seed)
 
 
 def _settings(arguments: Namespace) -> dict[str, Any]:
@@ -86,24 +86,24 @@ def _settings(arguments: Namespace) -> dict[str, Any]:
 def sample(arguments: Namespace) -> None:
     if len(adapters := adapter_files(arguments)) > 1:
         raise FewStepError("sample takes one --adapter. To compare several, use eval.")
-    easel = open_easel(arguments, lambda _: arguments.prompt)
+    generator = open_easel(arguments, lambda _: arguments.prompt)
     if adapters:
         info = read_adapter_info(adapters[0])
-        has_slider = (info and info.method != "flash") or easel.example(0).embedded_guidance is not None
+        has_slider = (info and info.method != "flash") or generator.example(0).embedded_guidance is not None
         if arguments.guidance is not None and not has_slider:
             raise FewStepError("A Flash adapter's guidance is built in. Remove --guidance.")
-        [way] = easel.adapter(
+        [setup] = generator.adapter(
             adapters[0], [arguments.steps or (info.usual_steps if info else STUDENT_STEPS)], "Adapter"
         )
     else:
-        way = easel.solver(EULER, arguments.steps) if arguments.steps else easel.own()
-    settings = _settings(arguments) | {"guidance": easel.example(0).guidance, "steps": way.steps}
+        setup = generator.solver(EULER, arguments.steps) if arguments.steps else generator.own()
+    settings = _settings(arguments) | {"guidance": generator.example(0).guidance, "steps": setup.steps}
     free_paths = (path for number in count() if not (path := arguments.output / f"{number:05}.png").exists())
-    for batch in way.draw(arguments.count * len(easel.captions)):
+    for batch in setup.draw(arguments.count * len(generator.captions)):
         for number, frames in zip(batch.numbers, batch.pictures, strict=True):
-            index, prompt = divmod(number, len(easel.captions))
+            index, prompt = divmod(number, len(generator.captions))
             first, *rest = (Image.fromarray(frame.numpy()) for frame in frames)
-            own = {"size": first.size, "prompt": batch.caption, "seed": easel.seed + prompt, "batch_index": index}
+            own = {"size": first.size, "prompt": batch.caption, "seed": generator.seed + prompt, "batch_index": index}
             notes, path = PngInfo(), next(free_paths)
             notes.add_text("fewstep", json.dumps(settings | own))
             with replacing(path) as scratch:

@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from .judge import Comparison, Row
+from .judge import Comparison, ScoredSetup
 from .pictures import count_of_steps
 
 # On CIFAR-10, a sampler whose pictures are plainly washed out gets 86 to just under 90.
@@ -23,7 +23,7 @@ def _speed(times: float) -> str:
     return f"{times:.0f} times faster" if times >= 5 else f"{times:.1f} times faster" if times >= 1.05 else "no faster"
 
 
-def verdict(comparison: Comparison, row: Row, count_key: str) -> Verdict:
+def verdict(comparison: Comparison, row: ScoredSetup, count_key: str) -> Verdict:
     """Every "better" and "worse" is a gap of two standard errors. `count_key` sets the number of pictures."""
     score, plain, count = row.score, comparison.same_time[row], len(row.score.cosines)
     too_few = Verdict(
@@ -36,24 +36,24 @@ def verdict(comparison: Comparison, row: Row, count_key: str) -> Verdict:
         is_unsure = count < ENOUGH_PICTURES or score.distance < plain.score.distance / 2
         if is_unsure and not plain.score.beats(score):
             return too_few
-        found = f"It does not beat {count_of_steps(plain.way.steps)} of {plain.way.settings}, at the same cost."
+        found = f"It does not beat {count_of_steps(plain.setup.steps)} of {plain.setup.settings}, at the same cost."
         advice = "Those are good, so you need no adapter." if plain.score.look >= GOOD_LOOK else TRAIN_LONGER
         return Verdict("No better than without it.", f"{found} {advice}")
     if better := [rival for rival in comparison.rivals if rival.score.beats(score)]:
-        best = min(better, key=lambda rival: rival.score.distance).way
+        best = min(better, key=lambda rival: rival.score.distance).setup
         return Verdict(f"Worse than {best.name}.", "Use that file, or train longer.")
-    steps, own = count_of_steps(row.way.steps), comparison.own.way.steps
-    looks, is_ = ("looks", "is") if row.way.steps == 1 else ("look", "are")
+    steps, own = count_of_steps(row.setup.steps), comparison.own.setup.steps
+    looks, is_ = ("looks", "is") if row.setup.steps == 1 else ("look", "are")
     speed = f"{is_} {_speed(comparison.speed(row))}"
     level = "".join(
-        f"It is not clearly better than {rival.way.name}. "
+        f"It is not clearly better than {rival.setup.name}. "
         for rival in comparison.rivals
         if not score.beats(rival.score)
     )
     if score.look >= GOOD_LOOK:
         return Verdict(f"Good. {steps} {looks} like your {own}, and {speed}.", level.strip())
     if (slower := comparison.same_steps[row]).score.beats(score):
-        found = f"With no adapter, {steps} of {slower.way.settings} {looks} better"
+        found = f"With no adapter, {steps} of {slower.setup.settings} {looks} better"
         cost = f"in {slower.seconds / row.seconds:.1f} times the time"
         return Verdict("Little better than without it.", f"{found}, {cost}. {TRAIN_LONGER}")
     headline = f"Better than without it. {steps} {speed} than your {own}, but not yet as good."

@@ -6,8 +6,8 @@ from ..host.bootstrap import remember_server
 from .compare import FewStepCompare
 from .loaders import FewStepDemoLoader, FewStepFlashLoader, FewStepPaperLoader, FewStepShortcutPatch
 from .samplers import FewStepCustomSampler, FewStepFlashSampler, FewStepGuidedShortcutSampler, FewStepShortcutSampler
-from .train import FewStepTrain
-from .train_routes import add_routes
+from .train.node import FewStepTrain
+from .train.routes import add_routes
 
 
 class FewStepExtension(ComfyExtension):

@@ -18,7 +18,7 @@ from ..evaluation.verdict import verdict
 from ..host.models.families import family_of
 from ..host.models.paper import without_step_input
 from ..host.sampling.adapters import adapter_names, adapter_path, as_trained, loaded_adapter
-from ..host.sampling.prompted import prompted_easel
+from ..host.sampling.prompted import prompted_generator
 from ..host.sampling.solvers import Solver
 from ..samplers.schedule import FINEST_STEPS
 from .common import CATEGORY, show_text
@@ -93,20 +93,20 @@ class FewStepCompare(io.ComfyNode):
         paths = {name: adapter_path(name) for key in ADAPTERS if (name := chosen[key]) != NONE}
         family, info = family_of(model), next(map(read_adapter_info, paths.values()), None)
         size = (width or family.resolution, height or family.resolution)
-        easel = prompted_easel(
+        generator = prompted_generator(
             as_trained(without_step_input(model), info), clip, vae, lines, size=size, steps=teacher_steps, seed=seed,
             guidance=cfg or (info.default_guidance if info else family.usual_guidance),
             negative=negative or (info.negative_prompt if info else ""), solver=Solver(sampler_name, scheduler),
         )  # fmt: skip
-        ways = [way for name, path in paths.items() for way in easel.adapter(path, [steps], _short(name))]
+        setups = [setup for name, path in paths.items() for setup in generator.adapter(path, [steps], _short(name))]
         count = count or max(len(lines), SMALL_COUNT * (max(size) <= SMALL_SIDE))
         dino = None
         with suppress(FewStepError):
             dino = Dino(torch.device("cpu"), DOWNLOAD_SECONDS)
         judge = Judge(count, count, {"scores": dino or pixel_features}, comfy.utils.ProgressBar(1).update_absolute)
-        comparison = judge.compare(easel.own(), easel.plain, ways, plain_steps=[steps])
+        comparison = judge.compare(generator.own(), generator.plain, setups, plain_steps=[steps])
         show_text(None, _ranking(comparison, is_rough=dino is None))
-        sheet = comparison.picture(easel.first_captions(min(count, MAX_PROMPTS)))
+        sheet = comparison.picture(generator.first_captions(min(count, MAX_PROMPTS)))
         pictures = [picture for row in (comparison.own, *comparison.ranked()) for picture in row.shown]
         return io.NodeOutput(torch.from_numpy(np.array(sheet))[None] / 255, torch.stack(pictures) / 255)
 
@@ -118,9 +118,9 @@ def _short(name: str) -> str:
 def _ranking(comparison: Comparison, is_rough: bool) -> str:
     """The best comes first, since the node shows few lines."""
     ranked = comparison.ranked()
-    lines = [f"{place}. {row.way}: {comparison.summary(row)}" for place, row in enumerate(ranked, 1)]
+    lines = [f"{place}. {row.setup}: {comparison.summary(row)}" for place, row in enumerate(ranked, 1)]
     if is_rough:
         lines.append("DINOv2 could not be downloaded, so these scores compare pixels, and miss blur.")
     elif best := next((row for row in ranked if row in comparison.judged), None):
-        lines.append(f"{best.way.name}: {verdict(comparison, best, 'count')}")
+        lines.append(f"{best.setup.name}: {verdict(comparison, best, 'count')}")
     return "\n".join(lines)

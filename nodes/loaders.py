@@ -8,7 +8,7 @@ import folder_paths
 from comfy_api.latest import io
 
 from ..errors import FewStepError
-from ..host.models import cifar10, demo
+from ..host.builtin import cifar10, cifar10_text, demo
 from ..host.models.loading import built_in
 from ..host.sampling.adapters import adapter_names, adapter_path, apply_adapter, loaded_adapter
 from ..host.sampling.paper import load_paper_student
@@ -27,15 +27,16 @@ class FewStepDemoLoader(io.ComfyNode):
             inputs=[
                 io.Combo.Input(
                     "model",
-                    options=["fashion", cifar10.NAME],
+                    options=["fashion", cifar10.NAME, cifar10_text.NAME],
                     optional=True,
                     tooltip=f"fashion needs no download, and draws at 112x112: {', '.join(demo.CLASSES)}. "
-                    "cifar10 downloads 143 MB, and draws colour pictures at 256x256 from an empty prompt.",
+                    "cifar10 downloads 143 MB, and draws colour pictures at 256x256 from an empty prompt. "
+                    "cifar10_text downloads 90 MB more, and draws them from a prompt such as: a red truck on grass.",
                 )
             ],
             outputs=[
                 io.Model.Output(tooltip="The teacher, which needs about 32 steps on its own."),
-                io.Clip.Output(tooltip="Takes an empty prompt, or for fashion one of the ten class names."),
+                io.Clip.Output(tooltip="Reads the prompts that this model knows."),
                 io.Vae.Output(tooltip="Converts between the model's pictures and its latent."),
             ],
         )

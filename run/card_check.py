@@ -21,9 +21,9 @@ from comfyui_version import __version__ as comfyui
 from ..host.models.full_size import MODELS, full_size_graph
 from ..host.network import card
 from ..training.config_file import build_config
-from .checks import require_sound
 from .costs import seconds_per_update
-from .opening import Run, open_run
+from .setup.builder import Run, open_run
+from .setup.checks import require_sound
 
 log = logging.getLogger("fewstep")
 GIB, SPARE_RAM = 2**30, 4e9
@@ -96,10 +96,10 @@ def _time_updates(run: Run, seconds: float) -> None:
 
 def _compare_offloaded(run: Run) -> None:
     """Transfers run beside the kernels only on a real card, so nothing else can show that they never overtake."""
-    rehearsal, gradient, found = run.rehearsal, run.trainer.gradients["student"], []
-    for offload in (run.pace.fit.offload, min(1.0, run.pace.fit.offload + 0.5)):
+    probe, gradient, found = run.probe, run.trainer.gradients["student"], []
+    for offload in (run.memory.fit.offload, min(1.0, run.memory.fit.offload + 0.5)):
         gradient.zero_()
-        seconds = rehearsal.seconds_per_image(replace(run.pace.fit, images=1, checkpointing=True, offload=offload))
+        seconds = probe.seconds_per_image(replace(run.memory.fit, images=1, checkpointing=True, offload=offload))
         log.info("Measured: %.2f s for one image's heaviest update with %.0f%% offloaded.", seconds, 100 * offload)
         found.append(gradient.to("cpu", copy=True))
     change = float((found[1] - found[0]).norm() / found[0].norm())

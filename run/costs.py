@@ -19,13 +19,13 @@ from ..files import write_tensors
 from ..host.network import card
 from ..samplers.noise import Streams
 from ..training.processes import any_process, shared_out
+from ..training.rollouts import RolloutPool, RolloutSettings, guided_velocity
 from ..training.settings import PHASES
-from ..training.teacher import RolloutPool, RolloutSettings, guided_velocity
-from .examples import COLUMNS
 from .finish import report_work
-from .opening import Run
-from .saves import SavedRun
-from .snapshots import MOST_KEPT
+from .setup.builder import Run
+from .setup.examples import COLUMNS
+from .storage.saves import SavedRun
+from .storage.snapshots import MOST_KEPT
 
 log = logging.getLogger("fewstep")
 
@@ -48,7 +48,7 @@ def seconds_per_update(run: Run, most_seconds: float = MOST_SECONDS) -> float:
     mean = fmean(seconds[kind] for kind in kinds)
     if not (isinstance(settings, RolloutSettings) and settings.needs_rollouts(run.batches(0).latents is not None)):
         return mean
-    pool = RolloutPool(run.pace.split_net, settings, shared_out(run.batches), Streams(config.seed), config.guidance)
+    pool = RolloutPool(run.memory.split_net, settings, shared_out(run.batches), Streams(config.seed), config.guidance)
     return mean + card.seconds_of(partial(pool.solve, 0), device) / settings.rollout_reuse
 
 
@@ -99,7 +99,7 @@ def _cost_of_saves(run: Run) -> tuple[float, int]:
 @torch.no_grad()
 def _picture_seconds(run: Run) -> list[float]:
     """For one picture: a step of the teacher, a step of the student, and decoding. The first of each warms up."""
-    batch, net = run.batches(0), run.pace.split_net
+    batch, net = run.batches(0), run.memory.split_net
     x, rows = torch.zeros(batch.shape, device=net.device), len(batch.conditions)
     level, guidance = net.path.levels[:1].expand(rows), torch.full((rows,), float(run.plan.usual_guidance))
     work: list[Callable[[], object]] = [

@@ -11,26 +11,26 @@ import comfy.model_management
 
 from ..adapter_file import AdapterInfo, read_adapter_info
 from ..errors import FewStepError
-from ..evaluation.judge import Comparison, Judge, Way
+from ..evaluation.judge import Comparison, Judge, SamplerSetup
 from ..evaluation.metrics import ClipScore, Dino, pixel_features
 from ..evaluation.pictures import count_of_steps
 from ..evaluation.report import report_page
 from ..evaluation.score import LEAST_FOR_KID
 from ..evaluation.verdict import Verdict, verdict
 from ..events import Bar, Done, Progress, report
-from ..host.capture.pictures import Pictures
+from ..host.capture.input_images import Pictures
 from ..host.capture.shorthand import Source
 from ..host.capture.teacher import Size, Teacher
 from ..host.models.loading import find_file
 from ..host.models.model_schedule import shift_label
 from ..host.sampling.adapters import LOADERS
-from ..host.sampling.drawing import Easel
+from ..host.sampling.drawing import ImageGenerator
 from ..host.sampling.model_card import model_card
 from ..host.sampling.solvers import SAMPLERS
 from ..training.config import Config
-from .folder import RunFolder, free_path
-from .opening import Run
-from .saves import History
+from .setup.builder import Run
+from .storage.folder import RunFolder, free_path
+from .storage.saves import History
 
 log = logging.getLogger("fewstep")
 CONSOLE_ONLY = {"console_only": True}
@@ -127,42 +127,46 @@ def _is_reported(folder: RunFolder, ending: Ending) -> bool:
     return folder.state().is_scored and is_same and record["report_samples"] >= ending.config.report_samples
 
 
-def _open_easel(ending: Ending) -> Easel:
+def _open_generator(ending: Ending) -> ImageGenerator:
     teacher = Teacher(ending.source)
     examples = [teacher.example(*subject) for subject in ending.subjects]
     teacher.close()
-    return Easel([caption for caption, *_ in ending.subjects], examples.__getitem__, teacher.vae, FIRST_SEED)
+    return ImageGenerator([caption for caption, *_ in ending.subjects], examples.__getitem__, teacher.vae, FIRST_SEED)
 
 
-def _rivals(folder: RunFolder, ending: Ending, easel: Easel, steps: int) -> list[Way]:
+def _rivals(folder: RunFolder, ending: Ending, generator: ImageGenerator, steps: int) -> list[SamplerSetup]:
     """What the run finished with before it was trained further, and the accelerator that it started from."""
     earlier = [str(path) for path in folder.results() if path != folder.result(ending.step)][-EARLIER_RESULTS:]
-    ways = []
+    setups = []
     for name in filter(None, (*earlier, ending.config.init)):
         try:
             path = find_file("init", name, "loras")
-            ways += easel.adapter(path, [steps], f"{path.parent.name}/{path.name}" if name in earlier else path.name)
+            setups += generator.adapter(
+                path, [steps], f"{path.parent.name}/{path.name}" if name in earlier else path.name
+            )
         except FewStepError as error:
             log.warning("The report leaves out %s. %s", name, error)
-    return ways
+    return setups
 
 
-def _compare(folder: RunFolder, ending: Ending, info: AdapterInfo, easel: Easel, dino: Dino | None) -> Comparison:
+def _compare(
+    folder: RunFolder, ending: Ending, info: AdapterInfo, generator: ImageGenerator, dino: Dino | None
+) -> Comparison:
     """Without `dino` it draws only what the report shows."""
-    config, students = ending.config, easel.adapter(folder.adapter, info.shown_steps, "Adapter")
-    own, judged = easel.own(), [way for way in students if way.steps == info.usual_steps]
+    config, students = ending.config, generator.adapter(folder.adapter, info.shown_steps, "Adapter")
+    own, judged = generator.own(), [setup for setup in students if setup.steps == info.usual_steps]
     if config.from_scratch:
-        [own], judged = easel.adapter(folder.adapter, [SCRATCH_STEPS], "Adapter"), []
-    others = [way for way in students if way not in judged]
-    rivals = _rivals(folder, ending, easel, info.usual_steps) if dino else []
+        [own], judged = generator.adapter(folder.adapter, [SCRATCH_STEPS], "Adapter"), []
+    others = [setup for setup in students if setup not in judged]
+    rivals = _rivals(folder, ending, generator, info.usual_steps) if dino else []
     clip_score = ClipScore(config.clip_model) if dino and config.clip_model else None
     count = config.report_samples if dino else SHOWN
-    if not easel.example(0).adds_noise:
+    if not generator.example(0).adds_noise:
         # Another seed would give the same picture again.
-        count = min(count, len(easel.captions))
+        count = min(count, len(generator.captions))
     with Bar(desc="Judging the adapter", unit="step") as bar:
         judge = Judge(count, SHOWN, {"scores": dino or pixel_features}, bar.advance_to, clip_score)
-        return judge.compare(own, lambda steps: easel.plain(steps)[: None if dino else 1], judged, rivals, others)
+        return judge.compare(own, lambda steps: generator.plain(steps)[: None if dino else 1], judged, rivals, others)
 
 
 def _verdict(ending: Ending, comparison: Comparison, failure: FewStepError | None) -> Verdict:
@@ -195,9 +199,9 @@ def _report(folder: RunFolder, ending: Ending) -> None:
         if folder.state().is_scored:
             raise
         log.warning("The adapter is saved, but not judged. %s", failure := error)
-    easel = _open_easel(ending)
-    comparison = _compare(folder, ending, info, easel, dino)
-    said, captions = _verdict(ending, comparison, failure), easel.first_captions(len(comparison.own.shown))
+    generator = _open_generator(ending)
+    comparison = _compare(folder, ending, info, generator, dino)
+    said, captions = _verdict(ending, comparison, failure), generator.first_captions(len(comparison.own.shown))
     picture, scores = comparison.picture(captions, has_scores=bool(dino)), comparison.table() if dino else {}
     page = report_page(
         picture,

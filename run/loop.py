@@ -11,8 +11,8 @@ from threading import Event
 from ..errors import FewStepError
 from ..training.processes import any_process
 from ..training.trainer import Trainer
-from .saves import History, Saves
-from .snapshots import Snapshots
+from .storage.saves import History, Saves
+from .storage.snapshots import Snapshots
 
 log = logging.getLogger("fewstep")
 SAVE_SECONDS = 600

@@ -11,7 +11,7 @@ from PIL import Image
 
 from ..events import Bar
 from ..training.config import Config
-from .folder import RunFolder
+from .storage.folder import RunFolder
 
 log = logging.getLogger("fewstep")
 

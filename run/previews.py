@@ -9,8 +9,8 @@ from torch import Tensor
 from ..evaluation.pictures import comparison_picture, steps_label
 from ..samplers.noise import Stream
 from ..training.generate import generate
-from .examples import Collator
-from .opening import Run
+from .setup.builder import Run
+from .setup.examples import Collator
 
 TEACHER_STEPS = 32
 
@@ -36,6 +36,6 @@ class Previews:
             noise = Stream("shown", index).normal(batch.shape, run.net.device)
             settings = steps, run.plan.usual_guidance, index, run.trainer.corrections if who == "shortcut" else None
             with run.trainer.ema.applied():
-                latents = generate(run.pace.split_net, who, noise, batch.conditions, *settings)
+                latents = generate(run.memory.split_net, who, noise, batch.conditions, *settings)
             pictures.append(run.net.decode(latents, batch.conditions[0])[0])
         return pictures

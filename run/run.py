@@ -10,14 +10,14 @@ from ..training.config import ADJUSTABLE, Config
 from ..training.processes import agreed
 from .costs import Costs, announce_costs
 from .finish import CONSOLE_ONLY, Ending, finish
-from .folder import RunFolder
 from .loop import Loop, follow_updates
 from .monitor import Monitor
-from .moving import record_needs
-from .opening import Run, make_accelerator, open_run
 from .previews import Previews
-from .saves import Saves
-from .snapshots import Snapshots
+from .setup.builder import Run, make_accelerator, open_run
+from .storage.folder import RunFolder
+from .storage.moving import record_needs
+from .storage.saves import Saves
+from .storage.snapshots import Snapshots
 
 log = logging.getLogger("fewstep")
 # The keys that may change on resuming, and with them the time of an update.
@@ -52,8 +52,8 @@ def _steps_in_hours(config: Config, confine_to: Path | None) -> int | None:
     if not config.hours:
         return None
     before = RunFolder(config.folder).state().settings
-    typed = config.model_dump(mode="json", include=COSTLY & config.model_fields_set)
-    if before.get("hours") and all(before.get(key) == value for key, value in typed.items()):
+    costly = config.model_dump(mode="json", include=COSTLY & config.model_fields_set)
+    if before.get("hours") and all(before.get(key) == value for key, value in costly.items()):
         return None
     log.info("Timing a few updates, to see how many fit in %g hours.", config.hours)
     with open_run(config, confine_to, is_trial=True) as run:
@@ -69,8 +69,8 @@ def _lead(run: Run, folder: RunFolder) -> bool:
     snapshots = Snapshots(folder, config, run.write_adapter)
     snapshots.keep_adapter(plan.saved)
     packs = packs_in(plan.teacher.graph)
-    record_needs(folder, config.model_dump(mode="json", include=set(plan.typed)), plan.teacher.files, packs)
-    saves = Saves(config, plan.saved, plan.typed, plan.identity | run.data.digests)
+    record_needs(folder, config.model_dump(mode="json", include=set(plan.user_set_keys)), plan.teacher.files, packs)
+    saves = Saves(config, plan.saved, plan.user_set_keys, plan.identity | run.data.digests)
     loop = Loop(trainer, saves, snapshots, run.history)
     if trainer.is_finished:
         log.info("This run is finished, at step %d. Raise steps to train further.", trainer.step)

@@ -2,8 +2,10 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Annotated
 
 import torch
+from pydantic import Field
 from torch import Tensor
 
 from .schedule import FINEST_STEPS, Schedule, even_positions, per_row
@@ -36,7 +38,7 @@ class Placement:
 
     top: float = 1.0
     """The position under which the steps after the first are spread."""
-    reach: float | None = None
+    max_sigma: Annotated[float | None, Field(alias="reach")] = None
     """The highest sigma at which the student is called for a jump to the end."""
     ceiling: float = 1.0
     """The highest position of the second step."""
@@ -47,7 +49,7 @@ class Placement:
 
     @classmethod
     def for_model(
-        cls, schedule: Schedule, predicts_noise: bool, hears_the_jump: bool = True, counts: Sequence[int] = ()
+        cls, schedule: Schedule, predicts_noise: bool, is_step_conditioned: bool = True, counts: Sequence[int] = ()
     ) -> "Placement":
         """`counts` are those that it is trained for. Left out, any."""
 
@@ -60,9 +62,9 @@ class Placement:
         if min(counts, default=1) <= FEWEST_STEPS:
             if not predicts_noise:
                 return cls(top)
-            ceiling = 1.0 if hears_the_jump else position_of(FLASH_CEILING_OVER_REACH * FEWEST_STEPS_REACH)
+            ceiling = 1.0 if is_step_conditioned else position_of(FLASH_CEILING_OVER_REACH * FEWEST_STEPS_REACH)
             return cls(top, FEWEST_STEPS_REACH, ceiling)
-        if hears_the_jump:
+        if is_step_conditioned:
             return cls(top, EPSILON_REACH if predicts_noise else None, warp=WARP, shared_ends=max(counts))
         return cls(position_of(USUAL_TOP), USUAL_TOP) if predicts_noise and position_of(USUAL_TOP) < 1 else cls()
 
@@ -83,10 +85,10 @@ class Placement:
 
     def call_level(self, level: Tensor, jump: Tensor) -> Tensor:
         """Never above `level`, and equal to it for the plain velocity, whose jump is zero."""
-        if self.reach is None:
+        if self.max_sigma is None:
             return level
         left = level - jump
-        sigma = self.reach + REACH_PER_SIGMA_LEFT * left / (1 - left)
+        sigma = self.max_sigma + REACH_PER_SIGMA_LEFT * left / (1 - left)
         return torch.minimum(level, sigma / (1 + sigma))
 
 

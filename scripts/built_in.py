@@ -6,11 +6,11 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from fewstep.evaluation.judge import Way
-from fewstep.host.models import cifar10, demo
+from fewstep.evaluation.judge import SamplerSetup
+from fewstep.host.builtin import cifar10, demo
 from fewstep.host.models.families import family_of
-from fewstep.host.sampling.drawing import Easel
-from fewstep.host.sampling.prompted import prompted_easel
+from fewstep.host.sampling.drawing import ImageGenerator
+from fewstep.host.sampling.prompted import prompted_generator
 from torch import Tensor
 
 TEACHER_STEPS = 32
@@ -23,17 +23,17 @@ def parts_of(model: str) -> tuple[Any, Any, Any]:
     return demo.load_demo(), demo.DemoClip(), demo.DemoVae()
 
 
-def easel_of(model: str, prompts: Sequence[str], seed: int = 0, guidance: float | None = None) -> Easel:
+def generator_of(model: str, prompts: Sequence[str], seed: int = 0, guidance: float | None = None) -> ImageGenerator:
     family = family_of(parts_of(model)[0])
     size, guidance = (family.resolution,) * 2, guidance or family.usual_guidance
-    return prompted_easel(*parts_of(model), prompts, guidance=guidance, size=size, steps=TEACHER_STEPS, seed=seed)
+    return prompted_generator(*parts_of(model), prompts, guidance=guidance, size=size, steps=TEACHER_STEPS, seed=seed)
 
 
-def student(easel: Easel, adapter: Path | str, steps: int) -> Way:
+def student(generator: ImageGenerator, adapter: Path | str, steps: int) -> SamplerSetup:
     """`adapter` is a path, or the name of a shipped one."""
-    return easel.adapter(demo.FOLDER / adapter, [steps], "Adapter")[0]
+    return generator.adapter(demo.FOLDER / adapter, [steps], "Adapter")[0]
 
 
-def pictures(way: Way, count: int) -> Tensor:
+def pictures(setup: SamplerSetup, count: int) -> Tensor:
     """All of the first prompt's, then the next one's."""
-    return torch.cat([batch.pictures[:, 0] for batch in way.draw(count)])
+    return torch.cat([batch.pictures[:, 0] for batch in setup.draw(count)])

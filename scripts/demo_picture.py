@@ -7,16 +7,16 @@ import pack
 
 
 def draw(adapter: str, path: Path) -> None:
-    from built_in import easel_of, pictures, student
+    from built_in import generator_of, pictures, student
     from fewstep.evaluation.pictures import comparison_picture, steps_label
-    from fewstep.host.models.demo import CLASSES
+    from fewstep.host.builtin.demo import CLASSES
     from fewstep.host.sampling.solvers import EULER
 
-    easel = easel_of("demo", CLASSES)
-    ways = {("Teacher", steps): easel.solver(EULER, steps) for steps in (32, 1, 4)}
-    ways |= {("Shortcut", steps): student(easel, Path(adapter).resolve(), steps) for steps in (1, 2, 4)}
-    ways |= {("Flash", steps): student(easel, "demo_flash.safetensors", steps) for steps in (1, 4)}
-    rows = {steps_label(*label): list(pictures(way, len(CLASSES))) for label, way in ways.items()}
+    generator = generator_of("demo", CLASSES)
+    setups = {("Teacher", steps): generator.solver(EULER, steps) for steps in (32, 1, 4)}
+    setups |= {("Shortcut", steps): student(generator, Path(adapter).resolve(), steps) for steps in (1, 2, 4)}
+    setups |= {("Flash", steps): student(generator, "demo_flash.safetensors", steps) for steps in (1, 4)}
+    rows = {steps_label(*label): list(pictures(setup, len(CLASSES))) for label, setup in setups.items()}
     comparison_picture(rows, CLASSES).save(path)
 
 

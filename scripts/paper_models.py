@@ -34,8 +34,8 @@ def teacher_graph(model: str, vae: str, has_classes: bool) -> dict[str, Any]:
 
 def distil(arguments: argparse.Namespace, has_classes: bool, overrides: list[str]) -> Path:
     from fewstep.cli.main import split_overrides
-    from fewstep.run.folder import RunFolder
     from fewstep.run.run import train
+    from fewstep.run.storage.folder import RunFolder
     from fewstep.training.config_file import build_config
 
     output = pack.ROOT / "runs/bench" / Path(arguments.model).stem

@@ -8,7 +8,8 @@ from pathlib import Path
 
 import pytest
 
-sys.path.append(str(Path(__file__).resolve().parent.parent / "scripts"))
+TESTS = Path(__file__).resolve().parent
+sys.path += [str(TESTS / "helpers"), str(TESTS.parent / "scripts")]
 
 
 def pytest_addoption(parser):
@@ -93,7 +94,7 @@ def open_training(tmp_path, monkeypatch):
     """Opens a run with the real builder. A checkpoint that `tiny.write_stand_in` wrote loads as that tiny model."""
     import comfy.sd
     import tiny
-    from fewstep.run.opening import open_run
+    from fewstep.run.setup.builder import open_run
     from fewstep.training.config_file import build_config
 
     usual = comfy.sd.load_checkpoint_guess_config

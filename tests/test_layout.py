@@ -12,13 +12,15 @@ from harness import COMFYUI, ROOT
 COMFYUI_MODULES = {"comfy", "comfy_api", "comfy_extras", "execution", "folder_paths", "latent_preview"}
 COMFYUI_MODULES |= {"comfy_execution", "nodes", "server", "utils", "comfyui_version"}
 SHARED = {"errors", "files", "events", "graph_file", "adapter_file", "samplers"}
+SHARED_WITH_COMFYUI = {"host.builtin"}
 # What each package may import besides itself and SHARED.
 MAY_IMPORT = {
     **dict.fromkeys(SHARED, set()),
     "evaluation": set(),
     "training": set(),
     "host.bootstrap": {"ComfyUI"},
-    "host.models": {"ComfyUI", "host.bootstrap"},
+    "host.builtin": {"ComfyUI", "host.bootstrap"},
+    "host.models": {"ComfyUI", "host.builtin"},
     "host.sampling": {"ComfyUI", "evaluation", "host.models"},
     # A graph may hold this pack's own nodes.
     "host.capture": {"ComfyUI", "host.models", "nodes"},
@@ -74,6 +76,7 @@ def package_of(name):
 @pytest.mark.parametrize("package", sorted(MAY_IMPORT))
 def test_imports_run_one_way(package):
     allowed = {None, package} | SHARED | MAY_IMPORT[package]
+    allowed |= SHARED_WITH_COMFYUI if "ComfyUI" in allowed else set()
     found = [(file.name, name) for file in files_of(package) for name in imports(file)]
     assert [(file, name) for file, name in found if package_of(name) not in allowed] == []
 
@@ -90,5 +93,5 @@ def test_every_imported_library_is_required_by_the_pack_or_by_comfyui():
 
 
 def test_no_test_module_imports_another():
-    found = [(file.name, name) for file in (ROOT / "tests").glob("*.py") for name in imports(file)]
+    found = [(file.name, name) for file in (ROOT / "tests").rglob("*.py") for name in imports(file)]
     assert [(file, name) for file, name in found if name.startswith("test_")] == []

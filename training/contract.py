@@ -103,7 +103,7 @@ class Passes:
 ONE_PASS = Passes()
 
 
-class Pace(Protocol):
+class MemoryManager(Protocol):
     @property
     def images(self) -> int:
         """In one pass with gradients."""

@@ -19,7 +19,7 @@ from .objectives.distillation import DistillationSettings
 from .objectives.losses import DistanceSettings
 from .objectives.saturation import visible
 from .objectives.steps import StepSettings
-from .teacher import Rollout, RolloutSettings, roll_out
+from .rollouts import Rollout, RolloutSettings, roll_out
 
 FEWEST_ROWS, MOST_ROWS = 8, 16
 # What four updates should change, as a share of what is left to learn. The best rates of two unlike teachers, which

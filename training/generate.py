@@ -12,7 +12,7 @@ from ..samplers.noise import ImageNoise
 from ..samplers.schedule import embedded_jump, velocity_to_data
 from ..samplers.updates import sample_flash, sample_shortcut
 from .contract import Condition, Denoiser, span_of, trained_positions
-from .teacher import guided_velocity
+from .rollouts import guided_velocity
 
 
 @torch.no_grad()

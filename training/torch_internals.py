@@ -1,4 +1,4 @@
-"""Every private name of torch that the pack uses. tests/test_private_names.py fails if one moves."""
+"""Every private name of torch that the pack uses. tests/host/test_private_names.py fails if one moves."""
 
 import torch
 

@@ -11,13 +11,13 @@ from torch import Tensor, nn
 from ..errors import FewStepError
 from ..samplers.corrections import Corrections
 from .config import Config
-from .contract import Losses, Objective, Pace, Passes, TrainedNetwork
+from .contract import Losses, MemoryManager, Objective, Passes, TrainedNetwork
 from .gauge import Gauge
 from .loss_scale import LossScale
 from .low_rank import UP, load_weights
+from .microbatches import is_out_of_memory
 from .objectives import corrections_of
 from .optimizers import Ema, build_optimizers, load_optimizer_tensors, optimizer_tensors
-from .passes import is_out_of_memory
 from .pilot import FIRST_RATE, Course, Pilot, Reading
 from .processes import add_up, agreed, any_process, summed
 from .settings import PHASES, phase_of
@@ -39,14 +39,14 @@ class Trainer:
         student: dict[str, nn.Parameter],
         ema: Ema,
         config: Config,
-        pace: Pace,
+        memory: MemoryManager,
         dtype: torch.dtype,
         read_ahead: Callable[[], None],
         gauge: Gauge,
         may_stop: bool,
     ) -> None:
         self.read_ahead, self.loss_scale = read_ahead, LossScale(dtype == torch.float16)
-        self.objective, self.ema, self.config, self.pace = objective, ema, config, pace
+        self.objective, self.ema, self.config, self.memory = objective, ema, config, memory
         self.trained = {"student": TrainedNetwork(student, [1] * PHASES), **objective.auxiliary_networks()}
         self.pilot, self.learnt = Pilot(config, gauge, may_stop), corrections_of(objective)
         if self.learnt:
@@ -135,7 +135,7 @@ class Trainer:
     def _backward(self, gradients: dict[str, Tensor], progress: float) -> Losses:
         for gradient in gradients.values():
             gradient.zero_()
-        return self.objective.backward(self.step, progress, Passes(self.pace.images, self.loss_scale.value))
+        return self.objective.backward(self.step, progress, Passes(self.memory.images, self.loss_scale.value))
 
     def _within_memory(self, work: Callable[[], T]) -> T:
         """Begins again with leaner passes if memory runs out. No process waits for another in here."""
@@ -148,7 +148,7 @@ class Trainer:
                 # Its traceback holds the failed pass's tensors.
                 failure = error.with_traceback(None)
                 failure.__context__ = failure.__cause__ = None
-            if not (leaner := self.pace.step_down()):
+            if not (leaner := self.memory.step_down()):
                 raise failure
             log.warning("Memory ran out in step %d, which is made again with %s.", self.step + 1, leaner)
 

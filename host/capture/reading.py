@@ -11,9 +11,9 @@ from ...graph_file import Graph, read_graph
 from . import pruning
 from .choice import LATENTS, choose_sampler, guider_of, later_passes, narrowed, wired_teacher
 from .graph import Link, add, feeding, in_order, is_link, label, links, output, settle_switches, upstream
+from .input_images import picture_node
 from .own_nodes import CALL
 from .packs import forget_kept_models, output_types, packs_in
-from .pictures import picture_node
 from .prompt_inputs import Place, typed_place
 from .runner import Runner
 from .shorthand import Builder, Source
@@ -121,7 +121,8 @@ def _as_here(build: Builder, key: str) -> None:
         elif name == "sage_attention":
             node["inputs"][name] = "disabled"  # It has no gradient.
     if node["class_type"] == "FewStepDemoLoader":
-        model = build.model("cifar10" if node["inputs"].get("model") == "cifar10" else "demo")
+        name = node["inputs"].get("model")
+        model = build.model(name if name in ("cifar10", "cifar10_text") else "demo")
         build.graph[key] = build.graph.pop(model[0])
 
 

@@ -8,8 +8,8 @@ from ...errors import FewStepError
 from ..models.families import Family
 from .choice import guider_of
 from .graph import Link, add, feeding, output
+from .input_images import picture_node
 from .own_nodes import CALL
-from .pictures import picture_node
 from .shorthand import Builder
 
 # By the channels that a UNet takes beside the latent.

@@ -25,8 +25,8 @@ from .accelerators import choices, is_few_step, unaccelerated, was_skipped
 from .choice import guider_of
 from .completing import complete, is_sized
 from .graph import digest, feeding, is_link, label, upstream
+from .input_images import FUNCTION, Pictures, PictureSource
 from .own_nodes import CALL
-from .pictures import FUNCTION, Pictures, PictureSource
 from .prompt_inputs import Place, choose_prompt, probe
 from .reading import Reading, read_source
 from .shorthand import Source

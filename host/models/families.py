@@ -4,7 +4,7 @@ import re
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from .demo import FOLDER
+from ..builtin.demo import FOLDER
 from .step_hook import takes_guidance
 
 
@@ -86,6 +86,7 @@ _DEMO: dict[str, Any] = {
     },
 }
 _CIFAR10: dict[str, Any] = {"resolution": 256, "fixed_resolution": True, "takes_prompts": False, "defaults": _SMALL}
+_CIFAR10_TEXT: dict[str, Any] = _CIFAR10 | {"takes_prompts": True, "own_prompts": "cifar10_text_prompts.txt"}
 _PAPER: dict[str, Any] = {"resolution": 256, "fixed_resolution": True, "embedder": "t_embedder", "defaults": _SMALL}
 _KONTEXT = {"kontext": {"task": "edit", "usual_guidance": 2.5}}
 _QWEN_EDIT = {"edit": {"task": "edit"}, r"edit.*2[5-9][01]\d": {"edit_node": "TextEncodeQwenImageEditPlus"}}
@@ -112,6 +113,7 @@ FAMILIES = (
     _row("Shortcut paper", "ShortcutPaper", None, (1, 1.5, 2), **_PAPER, own_prompts="imagenet_classes.txt"),
     _row("Shortcut paper faces", "ShortcutPaperFaces", None, (1, 1, 1), **_PAPER, takes_prompts=False),
     _row("cifar10", "Cifar10", None, (1, 1, 1), **_CIFAR10, embedder="temb.dense.1"),
+    _row("cifar10_text", "Cifar10Text", None, (3, 5, 7), **_CIFAR10_TEXT, embedder="temb.dense.1"),
     _row("demo", "DemoDiT", None, (1, 2, 4), **_DEMO),
     _row("demo UNet", "DemoUNet", None, (1, 2, 4), **_DEMO),
 )

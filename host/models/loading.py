@@ -13,7 +13,7 @@ import torch
 
 from ...errors import FewStepError
 from ...files import read_metadata, tensor_names
-from . import cifar10, demo
+from ..builtin import cifar10, cifar10_text, demo
 
 SHARD = re.compile(r"\d{5}-of-(?!00001)\d{5}")
 WHOLE_FILE = "Use the release for ComfyUI, which is one file."
@@ -97,6 +97,9 @@ def built_in(name: str, from_scratch: bool = False, precision: str | None = None
         return BuiltIn(
             name, path, lambda: (cifar10.load_cifar10(path, dtype), cifar10.Cifar10Clip(), cifar10.Cifar10Vae())
         )
+    if name == cifar10_text.NAME:
+        path, parts = cifar10.download(), (cifar10_text.Cifar10TextClip(), cifar10.Cifar10Vae())
+        return BuiltIn(name, cifar10_text.WEIGHTS, lambda: (cifar10_text.load_cifar10_text(path, dtype), *parts))
     if from_scratch and name in demo.ARCHITECTURES:
         return BuiltIn(name, None, lambda: (demo.build_demo(name, dtype), demo.DemoClip(), demo.DemoVae()))
     path = demo.WEIGHTS if name == "demo" else find_file("model", name, "checkpoints", "diffusion_models")

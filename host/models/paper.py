@@ -24,7 +24,7 @@ from torchvision.models import ResNet18_Weights
 from ...errors import FewStepError
 from ...files import read_metadata, read_tensors
 from ...samplers.schedule import FINEST_STEPS
-from .demo import StandInClip, require_size
+from ..builtin.stand_ins import StandInClip, require_size
 from .example import Example
 from .paper_import import FREQUENCIES, HEADS_KEY, STEP_OFFSETS, angles, sinusoid
 from .step_hook import STUDENT_KEY

@@ -81,9 +81,9 @@ class BlockRunner:
         self._forwards = {key: torch.compile(forward, dynamic=False) for key, forward in self._forwards.items()}
 
     def _run(self, block: nn.Module, name: str, /, *args: Any, **kwargs: Any) -> Any:
-        role, is_away, passes = self.roles.active, block in self.offloader.away, count()
+        role, is_offloaded, passes = self.roles.active, block in self.offloader.offloaded_blocks, count()
         # What an offloaded block saved for the backward pass would keep its weights on the card.
-        is_recomputed = torch.is_grad_enabled() and (self.checkpointing or is_away)
+        is_recomputed = torch.is_grad_enabled() and (self.checkpointing or is_offloaded)
         # An input may be added to after the block has run, as a ControlNet does to a UNet's skip connections.
         given = _snapshot((args, kwargs), lambda tensor: is_recomputed and self.copies and tensor.requires_grad)
         as_found, device = _own_caches(*given), self.offloader.device.type
@@ -94,7 +94,7 @@ class BlockRunner:
             own_args, own_kwargs = _snapshot(own, lambda _: self.copies) if is_recomputed else (args, kwargs)
             self.roles.switch_to(role)
             with (
-                self.offloader.fetched(block, backwards=is_again) if is_away else nullcontext(),
+                self.offloader.fetched(block, backwards=is_again) if is_offloaded else nullcontext(),
                 torch.autocast(device, autocast) if autocast else nullcontext(),
             ):
                 return self._forwards[block, name](*own_args, **own_kwargs)

@@ -81,7 +81,7 @@ class Offloader:
         self.slots = {block: _matrices(block) for block in blocks}
         self.sizes = {block: sum(weight.nbytes for weight in _read(slots)) for block, slots in self.slots.items()}
         self.block_bytes = sum(self.sizes.values())
-        self.away: list[nn.Module] = []
+        self.offloaded_blocks: list[nn.Module] = []
         self._ahead: dict[nn.Module, list[nn.Parameter]] = {}
         self._pinned: dict[nn.Module, list[Tensor]] = {block: [] for block in blocks}
         for pinned in self._pinned.values():
@@ -100,16 +100,16 @@ class Offloader:
 
     def place(self, share: float) -> None:
         """Sends `share` of the blocks' bytes away, and then brings the rest of the model to the device."""
-        if self.away and self._stream is not None:
+        if self.offloaded_blocks and self._stream is not None:
             # A transfer may still be using memory that is about to be freed.
             self._stream.synchronize()
         self._ahead.clear()
-        self.share, self.away = share, self._spread(share)
-        for block in self.away:
+        self.share, self.offloaded_blocks = share, self._spread(share)
+        for block in self.offloaded_blocks:
             self._send_away(block)
-        for block in self.slots.keys() - self.away:
+        for block in self.slots.keys() - self.offloaded_blocks:
             _unpin(self._pinned[block])
-        waiting = {slot for block in self.away for slot in self.slots[block]}
+        waiting = {slot for block in self.offloaded_blocks for slot in self.slots[block]}
         for layer in self.model.modules():
             for name, weight in list(layer.named_parameters(recurse=False)):
                 if (layer, name) not in waiting and weight.device.type != self.device.type:
@@ -126,7 +126,11 @@ class Offloader:
             self._prefetch(block)
         self._await_transfers()
         slots, weights = self.slots[block], self._ahead.pop(block)
-        self._prefetch(self.away[(self.away.index(block) + (-1 if backwards else 1)) % len(self.away)])
+        self._prefetch(
+            self.offloaded_blocks[
+                (self.offloaded_blocks.index(block) + (-1 if backwards else 1)) % len(self.offloaded_blocks)
+            ]
+        )
         waiting = _read(slots)
         _write(slots, weights)
         try:
@@ -136,12 +140,12 @@ class Offloader:
 
     def _spread(self, share: float) -> list[nn.Module]:
         """Evenly along the model, so that the blocks between them hide the transfers."""
-        chosen, owed = [], 0.0
+        chosen, remaining_bytes = [], 0.0
         for block, size in self.sizes.items():
-            owed += share * size
-            if owed > 0:
+            remaining_bytes += share * size
+            if remaining_bytes > 0:
                 chosen.append(block)
-                owed -= size
+                remaining_bytes -= size
         return chosen
 
     def _send_away(self, block: nn.Module) -> None:

@@ -12,7 +12,7 @@ from ...adapter_file import EMBEDDING_PREFIX, AdapterInfo, read_adapter_info, re
 from ...errors import FewStepError
 from ...files import SNAPSHOTS_NAME
 from ...samplers.embedding import StepEmbedding
-from ..models import demo
+from ..builtin import demo
 from ..models.families import family_of
 from ..models.fingerprint import LENGTHS, matches
 from ..models.lora_keys import by_module, lora_patches

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from ...adapter_file import read_adapter_info, read_weights
-from ...evaluation.judge import Drawn, Way
+from ...evaluation.judge import ImageBatch, SamplerSetup
 from ...samplers.noise import Stream
 from ..models.example import Example, decoded
 from ..models.lora_keys import lora_patches
@@ -29,7 +29,7 @@ Prepare = Callable[[Example], Example]
 
 
 @dataclass(frozen=True)
-class Easel:
+class ImageGenerator:
     """The pictures take the prompts in turn. Prompt i has seed + i, and its pictures are as one batch in KSampler."""
 
     captions: Sequence[str]
@@ -41,16 +41,16 @@ class Easel:
     def first_captions(self, count: int) -> list[str]:
         return list(islice(cycle(self.captions), count))
 
-    def own(self, name: str = "Your settings") -> Way:
-        return self._way(name, len(self.example(0).sigmas) - 1, lambda example: example)
+    def own(self, name: str = "Your settings") -> SamplerSetup:
+        return self._setup(name, len(self.example(0).sigmas) - 1, lambda example: example)
 
-    def solver(self, solver: Solver, steps: int, name: str = "No adapter") -> Way:
-        return self._way(name, steps, lambda example: solver.applied(example, steps), str(solver))
+    def solver(self, solver: Solver, steps: int, name: str = "No adapter") -> SamplerSetup:
+        return self._setup(name, steps, lambda example: solver.applied(example, steps), str(solver))
 
-    def plain(self, steps: int, name: str = "No adapter") -> list[Way]:
+    def plain(self, steps: int, name: str = "No adapter") -> list[SamplerSetup]:
         return [self.solver(solver, steps, name) for solver in plain_solvers(self.example(0), steps)]
 
-    def adapter(self, path: Path, counts: Sequence[int], name: str) -> list[Way]:
+    def adapter(self, path: Path, counts: Sequence[int], name: str) -> list[SamplerSetup]:
         """A way for each number of steps. A file that does not fit is refused here, before anything is drawn."""
         info = read_adapter_info(path)
 
@@ -75,14 +75,14 @@ class Easel:
             return replace(unguided, sampler=sampler, sigmas=sigmas)
 
         settings = "" if info else f"{own_solver(path.name)}, cfg 1"
-        return [self._way(name, steps, partial(prepare, steps), settings) for steps in counts]
+        return [self._setup(name, steps, partial(prepare, steps), settings) for steps in counts]
 
-    def _way(self, name: str, steps: int, prepare: Prepare, settings: str = "") -> Way:
+    def _setup(self, name: str, steps: int, prepare: Prepare, settings: str = "") -> SamplerSetup:
         example = prepare(self.example(0))
         passes = 1 if example.has_one_scale and example.guider.cfg == 1 else len(example.guider.original_conds)
-        return Way(name, steps, partial(self._draw, prepare), settings, passes)
+        return SamplerSetup(name, steps, partial(self._draw, prepare), settings, passes)
 
-    def _draw(self, prepare: Prepare, count: int) -> Iterator[Drawn]:
+    def _draw(self, prepare: Prepare, count: int) -> Iterator[ImageBatch]:
         for number, caption in enumerate(self.captions[:count]):
             own, numbers = self.example(number), range(number, count, len(self.captions))
             example, generator = prepare(own), torch.Generator().manual_seed(self.seed + number)
@@ -107,7 +107,7 @@ class Easel:
                     last = torch.cat([example.sigmas[-1:], example.sigmas.new_zeros(1)])
                     closing = replace(own, sampler=comfy.samplers.sampler_object("euler"), sigmas=last)
                     latent = _sample(closing, latent, noise * 0, seed)
-                yield Drawn(batch, decoded(self.vae, latent), caption, seconds)
+                yield ImageBatch(batch, decoded(self.vae, latent), caption, seconds)
 
 
 def _start(example: Example, rows: int, generator: torch.Generator) -> tuple[Any, Any]:

@@ -105,7 +105,7 @@ class Pass:
         self.noise = FreshNoise(extra_args.get("seed"), noise if is_own else None)
         self.prediction: Tensor | None = None
         self.steps_done = 0
-        if replace(placement, reach=None) != Placement():
+        if replace(placement, max_sigma=None) != Placement():
             if is_own:
                 self.stock_sigmas = sigmas.new_tensor(
                     [sampler.stock_sigmas.get(each, each) for each in sigmas.tolist()]

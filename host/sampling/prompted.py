@@ -12,16 +12,16 @@ from comfy_extras.nodes_lumina2 import CLIPTextEncodeLumina2
 from ...errors import FewStepError
 from ..models.example import Example
 from ..models.families import family_of
-from .drawing import Easel
+from .drawing import ImageGenerator
 from .solvers import EULER, Solver
 
 KEPT_PROMPTS = 64
 
 
-def prompted_easel(
+def prompted_generator(
     model: Any, clip: Any, vae: Any, prompts: Sequence[str], *, guidance: float, size: Sequence[int], steps: int,
     seed: int, negative: str = "", solver: Solver = EULER,
-) -> Easel:  # fmt: skip
+) -> ImageGenerator:  # fmt: skip
     if not 1 <= guidance <= 30:
         raise FewStepError(f"The guidance must be from 1 to 30, not {guidance:g}.")
     family, (width, height) = family_of(model), (side // vae.spacial_compression_encode() for side in size)
@@ -38,4 +38,4 @@ def prompted_easel(
         guider.set_conds(clip.encode_from_tokens_scheduled(clip.tokenize(prefix + prompts[number])), unwanted)
         return Example(guider, latent, None, sampler, sigmas).at_guidance(guidance)
 
-    return Easel(prompts, example, vae, seed)
+    return ImageGenerator(prompts, example, vae, seed)

@@ -24,7 +24,7 @@ AFTER_CFG = "sampler_post_cfg_function"
 
 
 @dataclass(frozen=True)
-class Steps:
+class SamplingInputs:
     """What the calls of one sampling need, with a row for each step."""
 
     schedule: Schedule
@@ -115,7 +115,7 @@ class Student:
         values = (self.strength * values).to(this.sigmas.device)
         return lambda call: corrected(call["denoised"], this.prediction, values[min(this.steps_done, len(values) - 1)])
 
-    def _steps(self, info: AdapterInfo, guider: Any, this: Pass) -> Steps:
+    def _steps(self, info: AdapterInfo, guider: Any, this: Pass) -> SamplingInputs:
         levels = this.schedule.path_of(this.sigmas)
         jumps, offsets, guidance = levels[:-1].float(), None, None
         if self.embedding:
@@ -126,11 +126,11 @@ class Student:
             offsets = offsets.to(this.sigmas.device)
         device, model = this.sigmas.device, guider.inner_model
         pairs = unmerged.on_device(self.pairs, device, model.manual_cast_dtype or model.get_dtype())
-        return Steps(this.schedule, this.sigmas, this.stock_sigmas, jumps.to(device), offsets, guidance, pairs)
+        return SamplingInputs(this.schedule, this.sigmas, this.stock_sigmas, jumps.to(device), offsets, guidance, pairs)
 
     def call_model(self, executor: Any, x: Tensor, sigma: Tensor, *args: Any, **inputs: Any) -> Tensor:
         model, (*conditions, options) = executor.class_obj, args
-        steps: Steps | None = options.get(STUDENT_KEY)
+        steps: SamplingInputs | None = options.get(STUDENT_KEY)
         if steps is None:
             return executor(x, sigma, *args, **inputs)
         step = (steps.sigmas[:-1] - sigma[:, None].to(steps.sigmas.device)).abs().argmin(1)
@@ -138,7 +138,7 @@ class Student:
             # Patches inside the model, such as IPAdapter, read their windows from these.
             stock = steps.stock_sigmas[step[: len(options.get("sigmas", sigma))]].to(sigma)
             options = options | {"sigmas": stock, "sample_sigmas": steps.stock_sigmas}
-        if self.placement.reach is not None:
+        if self.placement.max_sigma is not None:
             schedule = steps.schedule
             level = schedule.to_level(sigma)
             lower = self.placement.call_level(level, steps.jumps[step].to(sigma))

@@ -12,7 +12,7 @@ import comfy.supported_models
 import torch
 from pack import ROOT
 
-sys.path.append(str(ROOT / "tests"))
+sys.path.append(str(ROOT / "tests/helpers"))
 
 import tiny
 from tiny import CHROMA, FLUX, FLUX2, LUMINA, QWEN, SD3, SDXL, TEXT, UNET, WAN, Z_IMAGE

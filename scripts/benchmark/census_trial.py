@@ -15,8 +15,8 @@ from comfy_execution.utils import get_executing_context
 from comfy_server import Graph
 from fewstep.errors import FewStepError
 from fewstep.host.capture.packs import idle_server, wait_for
-from fewstep.run import checks
-from fewstep.run.opening import Run, open_run
+from fewstep.run.setup import checks
+from fewstep.run.setup.builder import Run, open_run
 from fewstep.training.config_file import build_config
 
 import nodes

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from fewstep.run.opening import Run, open_run
+from fewstep.run.setup.builder import Run, open_run
 from fewstep.training.config_file import build_config
 from fewstep.training.trainer import Trainer
 from pack import ROOT

@@ -18,15 +18,15 @@ from accelerate import Accelerator
 from fewstep.host.models import full_size, storage
 from fewstep.host.models.full_size import SDXL, Shape
 from fewstep.host.network.survey import Survey
-from fewstep.run import opening
-from fewstep.run.fitting import Fit, choose
-from fewstep.run.rehearsal import Rehearsal
+from fewstep.run.memory.probe import MemoryProbe
+from fewstep.run.memory.settings import MemorySettings, choose
+from fewstep.run.setup import builder as opening
 from fewstep.training.config_file import build_config
 from fewstep.training.contract import Passes
 from fewstep.training.objectives import heaviest_objective
 from fewstep.training.optimizers import Muon
+from fewstep.training.rollouts import guided_velocity
 from fewstep.training.settings import PHASES
-from fewstep.training.teacher import guided_velocity
 from torch import nn
 
 from .common import Options, table
@@ -86,29 +86,29 @@ class Parts(NamedTuple):
         return sum(map(card.seconds, (self.rollouts, self.passes, self.optimiser)))
 
 
-class CountedRehearsal(Rehearsal):
+class CountedRehearsal(MemoryProbe):
     """The trainer's own, with the counter in place of the allocator's statistics and the clock."""
 
     def __init__(self, run: opening.Run, counter: Counter) -> None:
-        super().__init__(run.pace, run.trainer, run.rehearsal.copies)
+        super().__init__(run.memory, run.trainer, run.probe.copies)
         self.run, self.counter = run, counter
-        self._counts: dict[tuple[Fit, str], Count] = {}
+        self._counts: dict[tuple[MemorySettings, str], Count] = {}
 
     def count(self, work: Callable[[], object]) -> Count:
         with self.counter.counting() as count:
             work()
         return count
 
-    def _apply(self, fit: Fit) -> None:
+    def _apply(self, fit: MemorySettings) -> None:
         net = self.run.net
         if fit.offload != net.offloader.share:
             # The trainer takes a meta weight for one that cannot move, so they all start from system memory again.
             for layer, name in chain.from_iterable(net.offloader.slots.values()):
                 setattr(layer, name, nn.Parameter(getattr(layer, name).cpu(), requires_grad=False))
         gc.collect()
-        self.run.pace.apply(fit)
+        self.run.memory.apply(fit)
 
-    def _peak(self, fit: Fit, work: Callable[[Fit], None]) -> float:
+    def _peak(self, fit: MemorySettings, work: Callable[[MemorySettings], None]) -> float:
         try:
             self._apply(fit)
             self._counts[fit, work.__name__] = count = self.count(partial(work, fit))
@@ -119,12 +119,12 @@ class CountedRehearsal(Rehearsal):
     def fit_to(self, card: Card) -> float:
         """Puts the trainer's choice into force, and returns its peak."""
 
-        def clock(fit: Fit) -> float:
+        def clock(fit: MemorySettings) -> float:
             return card.seconds(self._counts[fit, "update"]) / fit.images
 
-        pace, self.counter.capacity = self.run.pace, card.gigabytes * GIB
+        memory, self.counter.capacity = self.run.memory, card.gigabytes * GIB
         fit = choose(
-            card.gigabytes * GIB, self.peak_bytes, pace.limits, self.run.net.offloader.block_bytes, clock=clock
+            card.gigabytes * GIB, self.peak_bytes, memory.limits, self.run.net.offloader.block_bytes, clock=clock
         )
         peak, self.counter.capacity = self.peak_bytes(fit), math.inf
         self._apply(fit)
@@ -132,18 +132,20 @@ class CountedRehearsal(Rehearsal):
 
     def parts(self) -> Parts:
         """At the settings that are in force."""
-        run, fit, images = self.run, self.run.pace.fit, self.config.images_per_update
+        run, fit, images = self.run, self.run.memory.fit, self.config.images_per_update
         settings: Any = self.config.objective
         kinds = {settings.work_in(phase) for phase in range(PHASES)}
         assert len(kinds) == 1 and not any(settings.dmd), "One pass stands for all only where all are alike."
         batch = self.copies(fit.images)
-        objective = heaviest_objective(run.pace.split_net, settings, 0, batch, self.config.guidance)
+        objective = heaviest_objective(run.memory.split_net, settings, 0, batch, self.config.guidance)
         objective.backward(0, 0.0, Passes(fit.images))  # Makes the rollout, which the next finds in the pool.
         one_pass = self.count(lambda: objective.backward(0, 0.0, Passes(fit.images)))
         ones, rows = torch.ones(fit.teacher_images), self.copies(fit.teacher_images).conditions
         x = torch.zeros(len(rows), *batch.shape[1:], device=CARD)
         step = _times(
-            self.count(lambda: guided_velocity(run.pace.split_net, x, ones / 2, rows, ones * run.plan.usual_guidance)),
+            self.count(
+                lambda: guided_velocity(run.memory.split_net, x, ones / 2, rows, ones * run.plan.usual_guidance)
+            ),
             images / fit.teacher_images,
         )
         # AdamW has only a few biases here, and its fused kernel refuses the meta device.
@@ -165,7 +167,7 @@ def counted_run(name: str, **settings: Any) -> Iterator[CountedRehearsal]:
         for owner, key, value in (
             (full_size, "randomise", lambda _: None),
             (opening, "adapter_info", Mock()),  # It would take a fingerprint of raw memory.
-            (Rehearsal, "fit_to_card", Mock()),
+            (MemoryProbe, "fit_to_card", Mock()),
             (Accelerator, "device", CARD),
             # It is found by comparing values, and the meta device has none.
             (Survey, "of", lambda network, forward, _: survey(network, forward, EMBEDDERS.get(name, "time_embed"))),
@@ -186,13 +188,13 @@ def _rows(name: str, cards: tuple[Card, ...]) -> Iterator[list[str]]:
         return is_large and 2 * parameters > storage.SHARE_FOR_WEIGHTS * card.gigabytes * GIB
 
     for fp8, alike in groupby(cards, stored_in_fp8):
-        with counted_run(name, fp8_base=fp8) as rehearsal:
+        with counted_run(name, fp8_base=fp8) as probe:
             for card in alike:
-                peak = rehearsal.fit_to(card)
-                row = [NAMES[name], f"{card.gigabytes} GB, {card.name}", "fp8, " * fp8 + str(rehearsal.run.pace.fit)]
+                peak = probe.fit_to(card)
+                row = [NAMES[name], f"{card.gigabytes} GB, {card.name}", "fp8, " * fp8 + str(probe.run.memory.fit)]
                 if math.isfinite(peak):
-                    seconds = rehearsal.parts().seconds(card)
-                    row += [f"{peak / GIB:.1f} GiB", f"{seconds:.1f}", f"{seconds * rehearsal.config.steps / 3600:.2f}"]
+                    seconds = probe.parts().seconds(card)
+                    row += [f"{peak / GIB:.1f} GiB", f"{seconds:.1f}", f"{seconds * probe.config.steps / 3600:.2f}"]
                 else:
                     row += ["does not fit", "", ""]
                 print(*row, sep=" | ", flush=True)

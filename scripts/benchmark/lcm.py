@@ -6,9 +6,9 @@ import torch
 from fewstep.samplers.noise import Streams
 from fewstep.samplers.schedule import add_noise, per_row
 from fewstep.training.contract import ONE_PASS, Denoiser, GuidanceRange, Losses, Passes, RealLatents, TrainedNetwork
+from fewstep.training.microbatches import backward_mean
 from fewstep.training.objectives.losses import distance
-from fewstep.training.passes import backward_mean
-from fewstep.training.teacher import guided_velocity
+from fewstep.training.rollouts import guided_velocity
 from torch import Tensor
 
 SOLVER_STEPS = 50

@@ -17,7 +17,7 @@ from comfy.ldm.models.autoencoder import AutoencoderKL
 from comfy.sd1_clip import SDClipModel
 from comfy_server import ComfyServer, server_command
 from fewstep.host.models import full_size
-from fewstep.run.folder import RunFolder
+from fewstep.run.storage.folder import RunFolder
 from pack import ROOT
 from safetensors.torch import save_file
 

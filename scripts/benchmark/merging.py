@@ -7,7 +7,7 @@ import comfy.ops
 import comfy.quant_ops
 import comfy.utils
 import torch
-from fewstep.host.models import demo
+from fewstep.host.builtin import demo
 from fewstep.host.sampling.adapters import apply_adapter
 from fewstep.host.sampling.samplers import plan_for_adapter, run_sampler
 

@@ -14,7 +14,7 @@ from typing import Any
 
 import latent_preview
 import torch
-from fewstep.host.models import demo
+from fewstep.host.builtin import demo
 from fewstep.host.sampling.adapters import apply_adapter
 from fewstep.host.sampling.samplers import plan_for_adapter, run_sampler
 from PIL import Image

@@ -9,13 +9,13 @@ import comfy.model_management
 import torch
 from built_in import parts_of
 from fewstep.evaluation import score
-from fewstep.evaluation.judge import Drawn, Judge, Row, Way
+from fewstep.evaluation.judge import ImageBatch, Judge, SamplerSetup, ScoredSetup
 from fewstep.evaluation.metrics import Dino
 from fewstep.files import read_tensors, write_tensors
-from fewstep.host.models import demo
+from fewstep.host.builtin import demo
 from fewstep.host.models.loading import compute_dtype
-from fewstep.host.sampling.drawing import Easel
-from fewstep.host.sampling.prompted import prompted_easel
+from fewstep.host.sampling.drawing import ImageGenerator
+from fewstep.host.sampling.prompted import prompted_generator
 from fewstep.host.sampling.solvers import Solver
 from garments import Garments
 from torch import Tensor
@@ -39,11 +39,11 @@ def _network(model: str) -> Callable[[Tensor], Tensor]:
     return Dino(comfy.model_management.get_torch_device())
 
 
-def _in_bf16(way: Way, count: int) -> Iterator[Drawn]:
+def _in_bf16(setup: SamplerSetup, count: int) -> Iterator[ImageBatch]:
     """All at once, so that the judge's network stays outside the autocast."""
     device, has_bf16 = comfy.model_management.get_torch_device(), compute_dtype("auto") == torch.bfloat16
     with torch.autocast(device.type, torch.bfloat16, enabled=has_bf16):
-        return iter(list(way.draw(count)))
+        return iter(list(setup.draw(count)))
 
 
 @dataclass(frozen=True)
@@ -59,11 +59,11 @@ class Scorer:
     """The garments are dark on white, which the judge is shown the other way round."""
 
     @property
-    def easel(self) -> Easel:
+    def generator(self) -> ImageGenerator:
         model, clip, vae = parts_of(self.model)
         prompts, side = (demo.CLASSES, demo.PIXELS) if self.model == "demo" else (("",), 256)
         settings: dict[str, Any] = {"guidance": self.guidance, "size": (side, side), "steps": 32, "seed": SEED}
-        return prompted_easel(self.patcher or model, clip, vae, prompts, **settings)
+        return prompted_generator(self.patcher or model, clip, vae, prompts, **settings)
 
     @cached_property
     def judge(self) -> Judge:
@@ -73,25 +73,25 @@ class Scorer:
         return Judge(self.count, self.count, {"scores": features}, lambda *_: None)
 
     @cache  # noqa: B019  A process makes only a few.
-    def converged(self, seed: int) -> Row:
-        way = replace(self.easel, seed=seed).solver(*self.teacher or CONVERGED[self.model])
+    def converged(self, seed: int) -> ScoredSetup:
+        setup = replace(self.generator, seed=seed).solver(*self.teacher or CONVERGED[self.model])
         path = OUTPUT / "converged" / f"{self.model}_{self.guidance:g}_{seed}_{self.count}.safetensors"
         if path.exists() and not self.teacher:
-            zoom = self.easel.vae.zoom
+            zoom = self.generator.vae.zoom
             kept = read_tensors(path)["pictures"].repeat_interleave(zoom, 1).repeat_interleave(zoom, 2)
             return self.judge.measure(
-                replace(way, draw=lambda count: iter([Drawn(range(count), kept[:, None], "", 0)]))
+                replace(setup, draw=lambda count: iter([ImageBatch(range(count), kept[:, None], "", 0)]))
             )
-        row = self._measure(way)
+        row = self._measure(setup)
         if not self.teacher:
             path.parent.mkdir(parents=True, exist_ok=True)
             write_tensors(path, {"pictures": self._unzoomed(row)}, {})
         return row
 
-    def score(self, way: Way) -> Score:
-        return self.score_of(self._measure(way))
+    def score(self, setup: SamplerSetup) -> Score:
+        return self.score_of(self._measure(setup))
 
-    def score_of(self, row: Row) -> Score:
+    def score_of(self, row: ScoredSetup) -> Score:
         ours, theirs = (self._unzoomed(each).float() for each in (row, self.converged(SEED)))
         reference = self.converged(REFERENCE_SEEDS[self.model])
         kid = score.Score.of(row.features["scores"], reference.features["scores"]).kid
@@ -103,11 +103,11 @@ class Scorer:
         }
 
     def adapter(self, path: Any, counts: tuple[int, ...]) -> dict[str, Score]:
-        return {str(way.steps): self.score(way) for way in self.easel.adapter(path, counts, "Adapter")}
+        return {str(setup.steps): self.score(setup) for setup in self.generator.adapter(path, counts, "Adapter")}
 
-    def _measure(self, way: Way) -> Row:
-        return self.judge.measure(replace(way, draw=partial(_in_bf16, way)))
+    def _measure(self, setup: SamplerSetup) -> ScoredSetup:
+        return self.judge.measure(replace(setup, draw=partial(_in_bf16, setup)))
 
-    def _unzoomed(self, row: Row) -> Tensor:
+    def _unzoomed(self, row: ScoredSetup) -> Tensor:
         zoom = parts_of(self.model)[2].zoom
         return torch.stack([picture[::zoom, ::zoom] for picture in row.shown])

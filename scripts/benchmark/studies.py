@@ -15,9 +15,9 @@ import yaml
 from built_in import parts_of, pictures
 from fewstep.adapter_file import EMBEDDING_PREFIX
 from fewstep.files import read_tensors, write_tensors
-from fewstep.host.models import demo
+from fewstep.host.builtin import demo
 from fewstep.host.sampling.solvers import EULER, Solver
-from fewstep.run.opening import Run, open_run
+from fewstep.run.setup.builder import Run, open_run
 from fewstep.samplers.placement import USUAL_TOP
 from fewstep.training.config_file import build_config
 from fewstep.training.objectives.distillation import Distillation
@@ -89,7 +89,7 @@ def with_lora(model: Any, path: Path) -> Any:
 
 def teacher(study: Study) -> Result:
     scorer = study.scorer("cifar10")
-    rivals = {str(calls): scorer.score(scorer.easel.solver(solver, calls)) for calls, solver in RIVALS.items()}
+    rivals = {str(calls): scorer.score(scorer.generator.solver(solver, calls)) for calls, solver in RIVALS.items()}
     return {"scores": {"24": scorer.score_of(scorer.converged(SEED))} | rivals}
 
 
@@ -115,8 +115,8 @@ def flash_in_stock_nodes(study: Study) -> Result:
     """Then as any LoRA, in KSampler's `lcm`, on the model with SD1.5's range of noise."""
     result = trained(shipped("cifar10_flash"), (4, 8, 16), study)
     scorer, model = study.scorer("cifar10"), with_lora(parts_of("cifar10")[0], study.folder / "run/adapter.safetensors")
-    way = replace(scorer, patcher=model).easel.solver(Solver("lcm", "simple", USUAL_TOP), 4)
-    return result | {"stock": scorer.score(way)}
+    setup = replace(scorer, patcher=model).generator.solver(Solver("lcm", "simple", USUAL_TOP), 4)
+    return result | {"stock": scorer.score(setup)}
 
 
 def slider(study: Study) -> Result:
@@ -124,7 +124,9 @@ def slider(study: Study) -> Result:
     scorers = {f"{scale:g}": study.scorer("demo", guidance=scale) for scale in (1.0, 2.0, 4.0)}
     scores = {scale: scorer.adapter(path, study.counts(4, 6, 8, 16, 32)) for scale, scorer in scorers.items()}
     usual = scorers["2"]
-    euler = {str(steps): usual.score(usual.easel.solver(EULER, steps)) for steps in study.counts(1, 2, 4, 6, 8, 16, 32)}
+    euler = {
+        str(steps): usual.score(usual.generator.solver(EULER, steps)) for steps in study.counts(1, 2, 4, 6, 8, 16, 32)
+    }
     return course | {"slider": scores, "euler": euler}
 
 
@@ -132,7 +134,7 @@ def repair(study: Study) -> Result:
     """The fine-tune draws dark garments on white. The LCM-LoRA is the base model's."""
     base, data = study.scorer("demo"), study.folder / "pictures"
     data.mkdir(parents=True, exist_ok=True)
-    drawn = pictures(replace(base.easel, seed=0).own(), base.count)
+    drawn = pictures(replace(base.generator, seed=0).own(), base.count)
     for number, picture in enumerate(drawn):
         Image.fromarray((255 - picture).numpy()).save(data / f"{number}.png")
         (data / f"{number}.txt").write_text(demo.CLASSES[number * len(demo.CLASSES) // len(drawn)])
@@ -178,7 +180,7 @@ def fewer_steps(study: Study) -> Result:
     scores = {}
     for steps, asked in ((4, {}), (2, {"for_steps": 2})):
         settings = {"method": "shortcut", "workflow": str(workflow), "loras": str(eight), "saturation": 0} | asked
-        scores[f"teacher {steps}"] = scorer.score(scorer.easel.solver(EULER, steps))
+        scores[f"teacher {steps}"] = scorer.score(scorer.generator.solver(EULER, steps))
         scores[f"adapter {steps}"] = scorer.adapter(study.train(f"to_{steps}", settings)[0], (steps,))[str(steps)]
     return scores
 

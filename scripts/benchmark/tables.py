@@ -52,9 +52,9 @@ def rates(results: Results) -> str:
 
 def fashion(results: Results) -> str:
     slider = results["slider"]
-    ways = {"Teacher, Euler with CFG": slider["euler"]}
-    ways |= {f"Shortcut, guidance {scale}": scores for scale, scores in slider["slider"].items()}
-    ways |= {f"`{name}`": results[name]["scores"] for name in ("demo_shortcut", "demo_flash")}
+    setups = {"Teacher, Euler with CFG": slider["euler"]}
+    setups |= {f"Shortcut, guidance {scale}": scores for scale, scores in slider["slider"].items()}
+    setups |= {f"`{name}`": results[name]["scores"] for name in ("demo_shortcut", "demo_flash")}
 
     def cell(name: str, score: Score | None) -> str:
         if not score:
@@ -62,7 +62,9 @@ def fashion(results: Results) -> str:
         return f"{score['kid'][0]:.1f}" + ("" if "flash" in name.lower() else f" ({score['grey']:.1f})")
 
     counts = list(slider["euler"])
-    return table(["Steps", *counts], [[name, *(cell(name, way.get(n)) for n in counts)] for name, way in ways.items()])
+    return table(
+        ["Steps", *counts], [[name, *(cell(name, setup.get(n)) for n in counts)] for name, setup in setups.items()]
+    )
 
 
 def repair(results: Results) -> str:

@@ -200,7 +200,7 @@ class Scanner:
         elif not has_captions:
             self.findings.problems.append(f"{path}: no prompts. {advice}")
 
-    def _image_row(self, row: tables.Row, folder: Path) -> list[Sample]:
+    def _image_row(self, row: tables.TableRow, folder: Path) -> list[Sample]:
         files = {kind: tables.column(row, (kind, f"{kind}_file_name")) for kind in names.COMPANIONS}
         files["image"] = tables.column(row, tables.FILE_COLUMNS)
         if not files["image"]:
@@ -213,7 +213,7 @@ class Scanner:
         return [Sample(caption, pictures) for caption in tables.captions_of(row) or [""]]
 
 
-def _prompt_row(row: tables.Row, wildcards: Wildcards) -> list[Sample]:
+def _prompt_row(row: tables.TableRow, wildcards: Wildcards) -> list[Sample]:
     for name, cell in row.items():
         if name not in tables.CAPTION_COLUMNS and isinstance(cell, str) and names.is_image(cell.strip()):
             raise FewStepError(

@@ -18,8 +18,8 @@ MAX_TITLE_LINES = 1000
 # In a table of one column, commas belong to the prompt.
 NO_SEPARATOR = "\x1f"
 
-Row = dict[str, Any]
-Rows = Iterator[tuple[str, Row]]
+TableRow = dict[str, Any]
+Rows = Iterator[tuple[str, TableRow]]
 
 
 def _column_name(name: object) -> str:
@@ -34,21 +34,21 @@ def parse_json(text: str) -> Any:
         raise FewStepError(f"not valid JSON at {place}column {error.colno}: {error.msg}") from None
 
 
-def lower_keys(row: Any) -> Row:
+def lower_keys(row: Any) -> TableRow:
     if not isinstance(row, dict):
         raise FewStepError("expected a JSON object")
     return {_column_name(key): value for key, value in row.items()}
 
 
-def _cell(row: Row, names: tuple[str, ...]) -> Any:
+def _cell(row: TableRow, names: tuple[str, ...]) -> Any:
     return next((row[name] for name in names if row.get(name) not in (None, "", [])), "")
 
 
-def column(row: Row, names: tuple[str, ...]) -> str:
+def column(row: TableRow, names: tuple[str, ...]) -> str:
     return str(_cell(row, names)).strip()
 
 
-def captions_of(row: Row) -> list[str]:
+def captions_of(row: TableRow) -> list[str]:
     """A cell holds one caption, or a list of them."""
     cell = _cell(row, CAPTION_COLUMNS)
     values = [value for value in (cell if isinstance(cell, list) else [cell]) if value is not None]

@@ -9,8 +9,8 @@ from ...errors import FewStepError
 from ...samplers.noise import Streams
 from ..contract import Batch, Batches, Denoiser, GuidanceRange, Objective
 from ..processes import shared_out
+from ..rollouts import RolloutPool, RolloutSettings, real_latents
 from ..settings import PHASES, ObjectiveSettings, lowered
-from ..teacher import RolloutPool, RolloutSettings, real_latents
 from .consistency import ConsistencySettings, ScratchSettings, SelfConsistency
 from .distillation import Distillation, DrawJumps, all_finishing
 from .flash import FlashSettings, PaperFlashSettings, RolloutEnds, SolvedEnds

@@ -36,9 +36,9 @@ from ..contract import (
     span_of,
     take,
 )
-from ..passes import backward_mean
+from ..microbatches import backward_mean
+from ..rollouts import RolloutSettings, guided_velocity
 from ..settings import Targets
-from ..teacher import RolloutSettings, guided_velocity
 from .flow import LOWEST_POSITION, FlowSettings
 from .losses import DistanceSettings, distance
 from .saturation import one_sided_target

@@ -11,9 +11,9 @@ from torch import Tensor
 from ...samplers.noise import RowStreams, Stream, Streams, to_device
 from ...samplers.schedule import velocity_to_data
 from ..contract import ONE_PASS, Condition, Denoiser, Losses, Passes, TrainedNetwork, pick, rows_where, take
-from ..passes import own_parts
+from ..microbatches import own_parts
+from ..rollouts import RolloutSettings
 from ..settings import PerPhase, Word, phase_of
-from ..teacher import RolloutSettings
 from .losses import DistanceSettings, WeightedSum, channel_means, distance, even_weights, perceptual_loss
 from .realism import Realism, RealismSettings, Samples
 from .saturation import one_sided_target, visible
@@ -64,9 +64,11 @@ class DrawJumps(Protocol):
 
 def jump_weights(net: Denoiser, jumps: Jumps) -> Tensor:
     """An epsilon model's gradient grows with its sigma. This keeps rows above its reach from drowning the rest."""
-    if net.placement.reach is None:
+    if net.placement.max_sigma is None:
         return torch.ones_like(jumps.level)
-    return (net.placement.reach / net.schedule.to_sigma(net.placement.call_level(jumps.level, jumps.size))).clamp(max=1)
+    return (net.placement.max_sigma / net.schedule.to_sigma(net.placement.call_level(jumps.level, jumps.size))).clamp(
+        max=1
+    )
 
 
 @dataclass(frozen=True)

@@ -10,8 +10,8 @@ from torch import Tensor
 from ...samplers.noise import Stream
 from ...samplers.schedule import add_noise, even_positions, per_row
 from ..contract import Denoiser, GuidanceRange, RealLatents, span_of
+from ..rollouts import RolloutPool, solve_euler
 from ..settings import PerPhase, Share
-from ..teacher import RolloutPool, solve_euler
 from .distillation import DistillationSettings, Jumps
 from .steps import StepSettings, draw_steps
 

@@ -7,7 +7,7 @@ from torch import Tensor
 from ...samplers.noise import Streams
 from ...samplers.schedule import add_noise, path_velocity
 from ..contract import ONE_PASS, Denoiser, Losses, Passes, RealLatents, TrainedNetwork, drop_captions, span_of
-from ..passes import backward_mean
+from ..microbatches import backward_mean
 from ..settings import ObjectiveSettings, Share
 from .losses import distance
 

@@ -13,8 +13,8 @@ from torch.nn.functional import mse_loss
 from ...samplers.noise import RowStreams, Stream
 from ...samplers.schedule import add_noise, path_velocity, per_row, velocity_to_data
 from ..contract import Batch, Condition, Denoiser, RealLatents, TrainedNetwork, pick, span_of, take
+from ..rollouts import guided_velocity
 from ..settings import ObjectiveSettings, PerPhase, Weight, Word
-from ..teacher import guided_velocity
 from .losses import channel_means, row_means
 
 DISCRIMINATOR_WIDTH = 128

@@ -15,8 +15,8 @@ from ...samplers.noise import Stream, to_device
 from ...samplers.placement import FEWEST_STEPS, Placement
 from ...samplers.schedule import embedded_jump, per_row, velocity_to_data
 from ..contract import Denoiser, drop_captions, pick, put, rows_where, take, trained_positions
+from ..rollouts import RolloutPool, guided_velocity
 from ..settings import PerPhase
-from ..teacher import RolloutPool, guided_velocity
 from .distillation import Jumps
 from .steps import StepSettings, draw_steps
 
@@ -48,7 +48,7 @@ class ShortcutSettings(StepSettings):
 
         That call is weak only where it is held at a reach. A flow student gained nothing.
         """
-        needs_one_step = self.counts[0] == FEWEST_STEPS and any(self.dmd) and placement.reach is not None
+        needs_one_step = self.counts[0] == FEWEST_STEPS and any(self.dmd) and placement.max_sigma is not None
         return ({1: ONE_STEP_SHARE} if needs_one_step else {}) | super().count_shares(placement)
 
 

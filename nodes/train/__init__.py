@@ -1,0 +1,1 @@
+"""FewStep Train: the node, its child process and the server's routes."""

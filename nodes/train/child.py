@@ -1,0 +1,99 @@
+"""The train node's end of the link to its child process. The pack's only use of subprocess.
+
+They share files and no pipe, so the child can still save when ComfyUI dies: it writes events that the node
+follows, and it stops when the job file or its parent is gone.
+"""
+
+import json
+import os
+import signal
+import subprocess
+import sys
+import time
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from pathlib import Path
+from typing import Any, BinaryIO
+
+import psutil
+
+from ...cli.parent import EVENTS_NAME, POLL_SECONDS
+from ...errors import FewStepError
+from ...events import Event, Failed, Progress, from_json
+from ...host.bootstrap import PACK
+
+# Far beyond any update and its save. It frees ComfyUI's queue from a child that hangs.
+SECONDS_TO_SAVE = 3600
+LAST_LINES = 12
+
+
+def python_command() -> list[str]:
+    """With the launcher's -s and -E, without which another torch can shadow that of a portable ComfyUI."""
+    kept = {"-s": sys.flags.no_user_site, "-E": sys.flags.ignore_environment}
+    return [sys.executable, "-u", "-X", "utf8", *(flag for flag, is_set in kept.items() if is_set)]
+
+
+def run_child(
+    job: dict[str, Any], options: list[str], scratch: Path, log_path: Path, listener: Callable[[Event], None],
+    must_stop: Callable[[], bool],
+) -> bool:  # fmt: skip
+    """Runs train.py on what `Parent` reads from `job`. False if it had to stop, which it does after saving."""
+    job_path, failures = scratch / "job.json", []
+
+    def follow(events: BinaryIO) -> None:
+        for event in _new_events(events):
+            listener(event)
+            if isinstance(event, Failed):
+                failures.append(event)
+
+    job_path.write_text(json.dumps(job | {"parent": os.getpid()}))
+    command = [*python_command(), str(PACK / "train.py"), str(job_path), "--child-of-node", *options]
+    (scratch / EVENTS_NAME).touch()
+    with log_path.open("ab") as log, (scratch / EVENTS_NAME).open("rb") as events:
+        child = subprocess.Popen(command, stdin=subprocess.DEVNULL, stdout=log, stderr=log)
+        try:
+            while child.poll() is None and not must_stop():
+                follow(events)
+                time.sleep(POLL_SECONDS)
+        finally:
+            job_path.unlink()
+            if was_stopped := child.poll() is None:
+                listener(Progress("Saving and stopping"))
+                _wait_or_kill(child)
+        follow(events)
+    if failures:
+        raise FewStepError(failures[-1].cure, key=failures[-1].key, node=failures[-1].node)
+    if child.returncode and not was_stopped:
+        raise Crash(child.returncode, log_path)
+    return not child.returncode
+
+
+class Crash(FewStepError):
+    """The child ended without saying why."""
+
+    def __init__(self, code: int, log: Path) -> None:
+        if -code == getattr(signal, "SIGKILL", None):
+            cause = "The system killed the trainer, most often for lack of RAM. Close other programs"
+            super().__init__(f"{cause}, or add swap space, then run again.")
+        else:
+            last_lines = "\n".join(log.read_text("utf-8", "replace").splitlines()[-LAST_LINES:])
+            super().__init__(f"The trainer crashed. Run again, and report this if it recurs:\n{last_lines}")
+
+
+def _new_events(file: BinaryIO) -> Iterator[Event]:
+    """Those of the whole lines that the file has gained."""
+    *lines, unfinished = file.read().split(b"\n")
+    file.seek(-len(unfinished), os.SEEK_CUR)
+    for line in lines:
+        with suppress(json.JSONDecodeError):  # Empty, or cut short by a full disk.
+            yield from_json(line)
+
+
+def _wait_or_kill(child: subprocess.Popen[bytes]) -> None:
+    try:
+        child.wait(SECONDS_TO_SAVE)
+    except subprocess.TimeoutExpired:
+        for descendant in psutil.Process(child.pid).children(recursive=True):
+            descendant.kill()
+        child.kill()
+        child.wait()

@@ -1,0 +1,116 @@
+"""The train node. ComfyUI runs nodes in inference mode on shared weights, so training happens in a child process."""
+
+import asyncio
+from collections.abc import Iterable
+from typing import Any, get_args
+
+import numpy as np
+import torch
+from comfy_api.latest import io
+from comfy_execution.graph_utils import ExecutionBlocker
+from PIL import Image
+
+from ...host.capture.choice import LOADER_NODES
+from ...host.sampling.adapters import adapter_names
+from ...host.sampling.export import KeyStyle
+from ...training.config import Task
+from ..common import CATEGORY, running_server
+from . import cache as train_cache
+from . import queue as train_queue
+from .job import NONE, Job, model_names
+from .runs import NamedRun
+from .status import describe
+from .turn import Turn
+
+
+def _text(name: str, tooltip: str, default: str = "", optional: bool = True, multiline: bool = False) -> io.Input:
+    return io.String.Input(name, default=default, multiline=multiline, optional=optional, tooltip=tooltip)
+
+
+def _count(name: str, most: int, tooltip: str, step: int = 1) -> io.Input:
+    return io.Int.Input(name, default=0, min=0, max=most, step=step, tooltip=f"{tooltip} 0 lets the trainer choose.")
+
+
+def _choice(name: str, options: Iterable[str], tooltip: str, optional: bool = True) -> io.Input:
+    return io.Combo.Input(name, options=list(options), optional=optional, tooltip=tooltip)
+
+
+def _inputs() -> list[io.Input]:
+    """Saved workflows hold their values by position, so new ones come last."""
+    teachers, encoders = model_names("checkpoints", "diffusion_models"), [NONE, *model_names("text_encoders")]
+    no_sampler = "Needed only in a graph with no sampler."
+    return [
+        _choice("model", ["demo", *teachers], "The teacher's file, unless teacher is wired.", optional=False),
+        _choice("method", LOADER_NODES, "Shortcut has a guidance slider. Flash is a plain LoRA.", optional=False),
+        _text("data", "Prompts or captioned pictures in ComfyUI's input folder. Empty for ours.", "demo", False),
+        _text("output_name", "Names the run in output/fewstep and the adapter in models/loras.", "my_adapter", False),
+        _count("steps", 10_000_000, "Training updates."),
+        _count("batch_size", 4096, "Images per update, times any accumulation in config."),
+        _count("resolution", 4096, "Side in pixels.", step=16),
+        _choice("task", get_args(Task), "What conditions the model beside text, in a graph with no sampler."),
+        *(_choice(f"text_encoder{end}", encoders, "For a model file that holds none.") for end in ("", "_2", "_3")),
+        _choice("vae", [NONE, *model_names("vae")], "For a model file that holds none."),
+        _choice("control", [NONE, *model_names("controlnet")], "The ControlNet of a canny or depth task."),
+        _text("config", "More settings as YAML, such as hours: 2.", multiline=True),
+        io.Boolean.Input(
+            "check_only", default=False, optional=True, tooltip="Says the time and memory. Trains nothing."
+        ),
+        io.Model.Input("teacher", optional=True, lazy=True, tooltip="The model as your sampler gets it."),
+        io.Clip.Input("teacher_clip", optional=True, lazy=True, tooltip=no_sampler),
+        io.Vae.Input("teacher_vae", optional=True, lazy=True, tooltip=no_sampler),
+        _text("prompts", "One prompt a line. When filled, it replaces data.", multiline=True),
+        _choice("init", [NONE, *adapter_names()], "An adapter to start from: yours, or a LoRA such as Lightning."),
+        _text("validation_prompts", "One a line, for the previews and the scores. Not trained on.", multiline=True),
+        _choice("export", [NONE, *get_args(KeyStyle)], "Also writes a Flash adapter for other programs."),
+        _text("sampler", "The id or title of the sampler to learn from, if the graph has several."),
+        _text("prompt_input", "Where training's prompts go, as node.input, if the graph leaves a choice."),
+        _text("for_steps", "The step counts that you will sample with, such as 4 or 2, 4."),
+    ]
+
+
+class FewStepTrain(io.ComfyNode):
+    @classmethod
+    def define_schema(cls) -> io.Schema:
+        return io.Schema(
+            node_id="FewStepTrain",
+            display_name="FewStep Train",
+            category=CATEGORY,
+            description="Distils a model into a few-step adapter. It trains last, and gives way to all that you queue.",
+            is_output_node=True,
+            inputs=_inputs(),
+            outputs=[
+                io.Custom("COMBO").Output(display_name="adapter", tooltip="Its name, for a FewStep loader."),
+                io.Image.Output(display_name="comparison", tooltip="Teacher and student on the same seeds."),
+            ],
+            hidden=[io.Hidden.unique_id, io.Hidden.prompt, io.Hidden.extra_pnginfo],
+        )
+
+    @classmethod
+    def fingerprint_inputs(cls, output_name: str | None = None, check_only: bool | None = False, **_: Any) -> float:
+        return float("nan") if check_only else train_cache.changes(output_name)
+
+    @classmethod
+    def check_lazy_status(cls, **_: Any) -> list[str]:
+        """Never asks for the teacher. The child loads it from the graph, so the server need not hold a copy."""
+        return []
+
+    @classmethod
+    async def execute(cls, **values: Any) -> io.NodeOutput:
+        # ComfyUI comes back to a waiting node once nothing else can run, so the graph's own pictures come first.
+        await asyncio.sleep(0.1)
+        job = Job.of(cls.hidden.prompt or {}, cls.hidden.unique_id, values)
+        run, workflow = NamedRun(job.output_name), (cls.hidden.extra_pnginfo or {}).get("workflow") or {}
+        if job.is_wired("output_name"):
+            running_server().send_sync("fewstep.name", [workflow.get("id"), job.node_id, run.name])
+        if not (workflow or job.check_only or train_queue.has_given_way()):
+            run.set_hold(None)  # A script has no Resume to press.
+        adapter, comparison = None, ExecutionBlocker(None)
+        if job.check_only or not (run.held or train_queue.is_waiting(run.name)):
+            adapter = Turn(job, run, has_panel=bool(workflow)).take()
+        if not (job.check_only or adapter and run.state().is_scored):
+            train_cache.forget(run.name)
+        if adapter and run.picture.exists():
+            comparison = torch.from_numpy(np.array(Image.open(run.picture)))[None] / 255
+        if run.held == "stopped" and not job.check_only:
+            adapter = run.keep_newest()
+        return io.NodeOutput(adapter or ExecutionBlocker(None), comparison, ui={"fewstep": [describe(run)]})

@@ -1,0 +1,49 @@
+"""A run's place in ComfyUI's queue. It gives way by queueing its own job again, behind all other work."""
+
+import uuid
+from typing import Any
+
+from ...host.capture.graph import upstream
+from ..common import running_server
+
+RUN_KEY = "fewstep_run"
+# Jobs run in the order of their numbers. Runs that gave way come last, and keep their order among themselves.
+LAST = 10**12
+
+
+def _jobs() -> tuple[list[Any], list[Any]]:
+    """Those that run and those that wait, as (number, id, graph, extra data, outputs, secrets)."""
+    server = running_server()
+    return server.prompt_queue.get_current_queue_volatile() if server else ([], [])
+
+
+def is_waiting(name: str) -> bool:
+    return any(job[3].get(RUN_KEY) == name for job in _jobs()[1])
+
+
+def withdraw(name: str) -> None:
+    running_server().prompt_queue.delete_queue_item(lambda job: job[3].get(RUN_KEY) == name)
+
+
+def has_given_way() -> bool:
+    """Whether the running job is one that `give_way` queued."""
+    return any(RUN_KEY in job[3] for job in _jobs()[0])
+
+
+def must_give_way() -> bool:
+    running, waiting = _jobs()
+    return any(other[0] < _place(job) for job in running for other in waiting)
+
+
+def give_way(name: str, node_id: str) -> None:
+    """The new job has only the outputs that waited for this node."""
+    [job], _ = _jobs()
+    _, _, graph, extra, outputs, secrets = job
+    outputs = [output for output in outputs if node_id in upstream(graph, [output])]
+    running_server().prompt_queue.put(
+        (_place(job), str(uuid.uuid4()), graph, extra | {RUN_KEY: name}, outputs, secrets)
+    )
+
+
+def _place(job: Any) -> float:
+    return job[0] if RUN_KEY in job[3] else LAST + job[0]

@@ -1,0 +1,1 @@
+"""Fits an update into the card's memory."""

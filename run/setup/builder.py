@@ -1,0 +1,155 @@
+"""The one builder of a run: for training, the dry run, the timing of `hours`, the benchmark and the tests."""
+
+import sys
+import tempfile
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from datetime import timedelta
+from pathlib import Path
+
+import torch
+from accelerate import Accelerator, InitProcessGroupKwargs
+from comfy.cli_args import args as comfy_args
+
+from ...adapter_file import AdapterInfo, write_adapter
+from ...events import Progress, report
+from ...files import write_tensors
+from ...host.builtin import demo
+from ...host.capture.storing import restored
+from ...host.models.storage import is_quantised
+from ...host.network.backprop import differentiable_kernels
+from ...host.network.denoiser import ComfyDenoiser
+from ...host.network.takeover import take_over
+from ...samplers.corrections import Corrections
+from ...samplers.noise import Streams
+from ...training.config import Config
+from ...training.contract import Batches
+from ...training.data.cache import CACHE_NAME, cache_file
+from ...training.data.dataset import Cost
+from ...training.data.read_ahead import ReadAhead
+from ...training.gauge import build_gauge
+from ...training.objectives import build_objective
+from ...training.optimizers import Ema
+from ...training.rollouts import RolloutSettings
+from ...training.trainer import Trainer
+from ..memory.manager import MemoryManager
+from ..memory.probe import MemoryProbe
+from ..storage.saves import History, resume
+from .checks import require_sound, samplers_answers
+from .examples import Collator, Data, check_data
+from .failures import explaining_failures, explaining_the_model
+from .plan import Plan, plan_run
+from .preflight import check_machine
+from .summary import adapter_info, announce
+from .warm_start import WarmStart
+
+
+@dataclass(frozen=True)
+class Run:
+    plan: Plan
+    info: AdapterInfo
+    data: Data
+    collate: Collator
+    batches: Batches
+    net: ComfyDenoiser
+    memory: MemoryManager
+    trainer: Trainer
+    probe: MemoryProbe
+    history: History
+    encoding: Cost
+    """In a trial, what encoding all of the data would take."""
+
+    def write_adapter(self, path: Path) -> None:
+        with self.trainer.result():
+            write_adapter(
+                path, self.net.export(), self.info.model_copy(update={"corrections": self.trainer.corrections})
+            )
+
+    def write_model(self, path: Path) -> None:
+        model = self.net.model
+        name = next((name for name, kind in demo.ARCHITECTURES.items() if kind is type(model.model_config)), None)
+        with self.trainer.result():
+            weights = {key: weight.half() for key, weight in model.diffusion_model.state_dict().items()}
+            write_tensors(path, weights, {demo.ARCHITECTURE_KEY: name} if name else {})
+
+
+def make_accelerator() -> Accelerator:
+    # The other processes wait while the first one encodes the data, which can take hours.
+    return Accelerator(cpu=comfy_args.cpu, kwargs_handlers=[InitProcessGroupKwargs(timeout=timedelta(days=1))])
+
+
+@contextmanager
+def open_run(
+    config: Config,
+    confine_to: Path | None = None,
+    steps: int | None = None,
+    is_trial: bool = False,
+    check: Callable[..., None] = require_sound,
+) -> Iterator[Run]:
+    """Ready for its next update. `steps` is how many fit in `hours`, and data must lie in `confine_to`.
+
+    A trial trains on one batch and one rollout, starts from step 0, and writes nothing that stays. `check` judges the
+    teacher and its gradient.
+    """
+    accelerator = make_accelerator()
+    device, is_main = accelerator.device, accelerator.is_main_process
+    with ExitStack() as stack:
+        report(Progress("Loading the teacher"))
+        with explaining_failures(config):
+            check_machine(config)
+            plan = plan_run(config, steps)
+        config, teacher = plan.config, plan.teacher
+        stack.enter_context(explaining_failures(config, plan))
+
+        cache = Path(stack.enter_context(tempfile.TemporaryDirectory()), CACHE_NAME) if is_trial else cache_file(config)
+        with accelerator.main_process_first():
+            data = check_data(plan, cache, confine_to, stack, quiet=not is_main)
+            if is_main:
+                announce(plan, data.dataset, device)
+            encoding = data.encode(is_trial)
+        is_checked = config.check_teacher and not config.from_scratch and not plan.saved.step
+        checked = teacher.example(*data.dataset.inputs(data.heaviest)) if is_checked else None
+        teacher.close()
+
+        report(Progress("Checking the teacher"))
+        start = WarmStart.read(plan.init, teacher.patcher, teacher.family.name, config) if plan.init else None
+        info, is_rounded = adapter_info(plan), config.fp8_base or is_quantised(teacher.patcher.model.diffusion_model)
+        with explaining_the_model(teacher):
+            answers = samplers_answers(checked) if checked else []
+            take_over(teacher.own, device)
+            stack.enter_context(differentiable_kernels())
+            # Every process starts from the same weights.
+            torch.manual_seed(config.seed)
+            example = restored(data.dataset.read(data.dataset.keys(data.heaviest)[0]), teacher.own)
+            net = ComfyDenoiser(teacher, example, config, device, plan.dtype)
+
+            collate, memory = Collator(plan, net, data.dataset), MemoryManager(net, config, plan.user_set_keys)
+            batches = ReadAhead(lambda step: collate(data.order.items(0 if is_trial else step)), config.steps)
+            trainer = _make_trainer(plan, memory, batches, start, is_trial)
+            history = {} if is_trial else resume(plan.saved, trainer)
+
+            probe = MemoryProbe(memory, trainer, lambda count: collate([data.heaviest] * count))
+            probe.fit_to_card(decodes=is_main)
+            if answers:
+                check(teacher, net, probe.copies(1), answers, is_rounded)
+        info = info.model_copy(update={"placement": net.placement, "embedder": net.survey.embedder})
+        yield Run(plan, info, data, collate, batches, net, memory, trainer, probe, history, encoding)
+
+
+def _make_trainer(
+    plan: Plan, memory: MemoryManager, batches: ReadAhead, start: WarmStart | None, is_trial: bool
+) -> Trainer:
+    config, net, settings = plan.config, memory.split_net, plan.config.objective
+    if is_trial and isinstance(settings, RolloutSettings):
+        settings = settings.model_copy(update={"rollout_reuse": sys.maxsize})
+    student = net.trainable("student")
+    if start:
+        start.load_into(student, net.placement)
+    ema = Ema(student, config.ema)
+    objective = build_objective(net, settings, batches, Streams(config.seed), config.guidance, ema.applied)
+    gauge, may_stop = build_gauge(net, config, batches(0)), not plan.user_set_keys & {"steps", "hours"}
+    trainer = Trainer(objective, student, ema, config, memory, plan.dtype, batches.advance, gauge, may_stop)
+    if start and trainer.learnt:
+        trainer.learnt.load(start.info.corrections if start.info else Corrections())
+    return trainer

@@ -1,0 +1,72 @@
+"""Turns a full disk and a lack of memory into errors that name their cures."""
+
+import sqlite3
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import comfy.model_management
+
+from ...errors import FewStepError
+from ...host.capture.teacher import Teacher
+from ...host.models.storage import is_quantised
+from ...training.config import Config
+from ...training.data.cache import CACHE_NAME
+from ...training.microbatches import is_out_of_memory
+from .checks import suspects
+from .plan import Plan
+
+
+@contextmanager
+def explaining_failures(config: Config, plan: Plan | None = None) -> Iterator[None]:
+    try:
+        yield
+    except sqlite3.Error as error:
+        raise FewStepError(
+            f"The cache in {config.cache or config.output} failed: {error}. If the disk is full, free some space; "
+            f"otherwise delete {CACHE_NAME}. Then run again."
+        ) from error
+    except (RuntimeError, MemoryError) as error:
+        if _is_compilers(error):
+            raise FewStepError(f"compile: torch.compile fails here. Remove the key. {error}", key="compile") from error
+        if not is_out_of_memory(error):
+            raise
+        remedies = "\n  ".join(memory_remedies(config, plan))
+        raise FewStepError(
+            f"Out of memory. The run resumes with any of these. Try, in this order:\n  {remedies}"
+        ) from error
+
+
+@contextmanager
+def explaining_the_model(teacher: Teacher) -> Iterator[None]:
+    """Around the first calls of a model that we may never have met, with patches that we may never have met."""
+    try:
+        yield
+    except (RuntimeError, TypeError, AttributeError, LookupError, AssertionError) as error:
+        if is_out_of_memory(error) or _is_compilers(error):
+            raise
+        cure = suspects(teacher) or "Please report this with your graph."
+        message = f"This {teacher.family.name} teacher cannot be trained ({type(error).__name__}: {error}). {cure}"
+        node = next(iter(teacher.patch_nodes), None)
+        raise FewStepError(message, key=node and "skip", node=node) from error
+
+
+def _is_compilers(error: Exception) -> bool:
+    return type(error).__module__.startswith(("torch._dynamo", "torch._inductor")) and not is_out_of_memory(error)
+
+
+def memory_remedies(config: Config, plan: Plan | None) -> list[str]:
+    """Only what the trainer may not change by itself."""
+    user_set_keys = plan.user_set_keys if plan else config.model_fields_set
+    is_small = config.fp8_base or (plan and is_quantised(plan.teacher.patcher.model.diffusion_model))
+    has_fp8 = comfy.model_management.get_torch_device().type != "mps"
+    remedies = {
+        "gradient_checkpointing: true": "gradient_checkpointing" in user_set_keys and not config.gradient_checkpointing,
+        "offload: auto": config.offload not in ("auto", 1) and not config.from_scratch,
+        "fp8_base: true": has_fp8 and not is_small and not config.from_scratch,
+        "precision: bf16": config.precision == "fp32",
+        f"rank: {config.rank // 2}": config.rank > 8,
+        "fewer frames": config.frames > 1
+        or (plan and plan.teacher.own.latent.ndim == 5 and plan.teacher.own.latent.shape[2] > 1),
+        "smaller sizes" if config.sizes else f"a resolution below {config.resolution}": True,
+    }
+    return [remedy for remedy, applies in remedies.items() if applies]

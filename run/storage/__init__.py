@@ -1,0 +1,1 @@
+"""A run's folder: its saves, snapshots and older formats."""

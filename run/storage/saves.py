@@ -1,0 +1,160 @@
+"""The two files that resume a run, and what a run may change when it does."""
+
+import json
+import logging
+import math
+import zlib
+from contextlib import suppress
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from ...errors import FewStepError
+from ...files import checksum, copy_file, read_metadata, read_tensors, write_tensors
+from ...training.config import ADJUSTABLE, FREE_ON_RESUME, Config
+from ...training.trainer import Trainer
+from .folder import SAVE_KEY, RunFolder
+from .migration import is_sound_without_checksum, migrated_header, migrated_state
+
+log = logging.getLogger("fewstep")
+FORMAT_VERSION = 3
+CHECKSUM_KEY = "fewstep_checksum"
+# The parts of a run's identity that are digests, whose values would tell the user nothing.
+DIGESTS = {
+    "teacher": "another model, or with other LoRAs or nodes before the sampler",
+    "model": "another model",
+    "data": "other prompts or pictures",
+    "contents": "other prompts or pictures",
+}
+
+History = dict[str, list[tuple[int, float]]]
+
+
+@dataclass(frozen=True)
+class SavedRun:
+    """A sound save. The default stands for none."""
+
+    path: Path | None = None
+    step: int = 0
+    identity: dict[str, Any] = field(default_factory=dict)
+    """Its settings, and the digests of its files."""
+    user_set_keys: frozenset[str] = frozenset()
+    """The settings that the user chose. The others were defaults."""
+    progress: float = 0.0
+    is_finished: bool = False
+
+
+def _seal(header: str, state: dict[str, torch.Tensor]) -> str:
+    return f"{zlib.crc32(header.encode()):08x}{checksum(state)}"
+
+
+def _read_save(path: Path) -> SavedRun | None:
+    """None if it is damaged."""
+    try:
+        metadata, state = read_metadata(path), read_tensors(path)
+        header, step = json.loads(metadata[SAVE_KEY]), int(state["step"])
+        version = header["format_version"]
+    except (ValueError, KeyError):
+        return None
+    seal = metadata.get(CHECKSUM_KEY)
+    if not (seal == _seal(metadata[SAVE_KEY], state) if seal else is_sound_without_checksum(header, state)):
+        return None
+    if version > FORMAT_VERSION:
+        raise FewStepError(f"{path} was saved by a newer FewStep. Update the pack.")
+    header = migrated_header(header, step)
+    return SavedRun(path, step, header["identity"], frozenset(header["typed"]), header["progress"], header["finished"])
+
+
+def find_save(output: Path) -> SavedRun:
+    """The last save, or if that is damaged the one before it."""
+    folder = RunFolder(output)
+    paths = [path for path in (folder.save, folder.previous_save) if path.exists()]
+    for path in paths:
+        if saved := _read_save(path):
+            if path != folder.save:
+                log.warning("The last save is damaged or gone. The one before it, of step %d, is used.", saved.step)
+            return saved
+    if paths:
+        raise FewStepError(
+            f"{paths[0]} is damaged, and there is no sound save before it. Choose another output, and to keep what "
+            "was learnt, set init to this run's adapter or to one of its snapshots.",
+            key="output",
+        )
+    return SavedRun()
+
+
+def _identity(config: Config, digests: dict[str, Any]) -> dict[str, Any]:
+    return {key: value for key, value in config.flat().items() if key not in FREE_ON_RESUME} | digests
+
+
+def _is_same(before: Any, now: Any) -> bool:
+    return math.isclose(before, now) if isinstance(before, float) and isinstance(now, float) else before == now
+
+
+def require_same(saved: SavedRun, config: Config, user_set_keys: frozenset[str], digests: dict[str, Any]) -> None:
+    """Refuses to go on with a saved run that is another one. A key that the save lacks is not compared."""
+    now, before = _identity(config, digests), saved.identity
+    changed = [key for key, value in now.items() if not _is_same(before.get(key, value), value)]
+    # `data` also depends on the sizes, and `contents` is the part of it that does not.
+    ignored = {"steps", "hours", "data" if {"resolution", "sizes"} & set(changed) else "contents"}
+    ignored |= {"init"} if config.init is None else set()
+    adjustable = ADJUSTABLE | ({"lr"} if "lr" in changed and (now["lr"] or 0) < (before["lr"] or 1) else set())
+
+    def difference(key: str) -> str:
+        if key in DIGESTS:
+            return f"It was trained on {DIGESTS[key]}."
+        cause = ", because the key was removed" if key in saved.user_set_keys - user_set_keys else ""
+        return f"{key} was {before[key]!r} and is now {now[key]!r}{cause}."
+
+    changed = [key for key in changed if key not in ignored]
+    if refused := [key for key in changed if key not in adjustable]:
+        raise FewStepError(
+            f"The name {config.folder.resolve().name!r} belongs to a different run. "
+            f"{' '.join(map(difference, refused))} Undo the change to go on with it, or choose a new name as output.",
+            key="output",
+        )
+    if changed and config.steps <= (before["steps"] if saved.is_finished else saved.step):
+        raise FewStepError(
+            f"This run is finished, so new settings would change nothing: {' '.join(map(difference, changed))} "
+            f"Raise {'hours' if config.hours else 'steps'} to train on with them, or choose a new name as output.",
+            key="steps",
+        )
+
+
+def resume(saved: SavedRun, trainer: Trainer) -> History:
+    if saved.path is None:
+        return {}
+    state = read_tensors(saved.path)
+    trainer.load_state_dict(migrated_state(state, trainer.state_dict()))
+    trainer.least_progress = saved.progress if saved.step else 0.0
+    return {
+        key.removeprefix("history/"): [(int(step), value) for step, value in points.tolist()]
+        for key, points in state.items()
+        if key.startswith("history/")
+    }
+
+
+class Saves:
+    def __init__(self, config: Config, saved: SavedRun, user_set_keys: frozenset[str], digests: dict[str, Any]) -> None:
+        self.folder = RunFolder(config.folder)
+        self.header = {
+            "format_version": FORMAT_VERSION,
+            "identity": _identity(config, digests),
+            "typed": sorted(user_set_keys),
+        }
+        self.step = saved.step if saved.path == self.folder.save else None
+        """That of the last save, if it is sound."""
+        self.is_finished = saved.is_finished
+
+    def write(self, trainer: Trainer, history: History, is_finished: bool = False) -> None:
+        curves = {f"history/{name}": torch.tensor(points, dtype=torch.float64) for name, points in history.items()}
+        state = {name: value.detach().cpu() for name, value in (trainer.state_dict() | curves).items()}
+        header = json.dumps(self.header | {"progress": trainer.progress, "finished": is_finished})
+        if self.step not in (None, trainer.step):
+            # With room for only one more file, the new save matters more.
+            with suppress(FewStepError):
+                copy_file(self.folder.save, self.folder.previous_save)
+        write_tensors(self.folder.save, state, {SAVE_KEY: header, CHECKSUM_KEY: _seal(header, state)})
+        self.step, self.is_finished = trainer.step, is_finished

@@ -1,0 +1,123 @@
+"""The report of a run on the user's own graph."""
+
+import json
+import math
+import weakref
+from collections import Counter
+
+import folder_paths
+import numpy as np
+import pytest
+import tiny
+import torch
+from fewstep.adapter_file import read_adapter_info
+from fewstep.cli.main import build_parser
+from fewstep.cli.sample import sample
+from fewstep.evaluation.judge import Judge
+from fewstep.host.builtin import demo
+from fewstep.run import finish, run
+from fewstep.run.storage.folder import RunFolder
+from fewstep.run.storage.saves import find_save
+from fewstep.training.config_file import build_config
+from graphs import ksampler, on_demo, saved_png, saving, stock_result
+from harness import Node
+from PIL import Image
+from quick_runs import LIGHT
+from safetensors.torch import save_file
+
+
+def train(tmp_path, graph, **settings):
+    settings = {"model": None, "workflow": saved_png(tmp_path, graph), "steps": 1} | settings
+    assert run.train(build_config(LIGHT | {"output": str(tmp_path / "run")} | settings))
+    assert (folder := RunFolder(tmp_path / "run")).state().is_scored
+    return folder
+
+
+@pytest.fixture
+def comparisons(monkeypatch):
+    made, compare = [], Judge.compare
+    monkeypatch.setattr(Judge, "compare", lambda *given, **more: (made.append(compare(*given, **more)), made[-1])[1])
+    return made
+
+
+def test_its_top_row_is_what_the_users_sampler_draws(tmp_path, comparisons):
+    patched = Node("RescaleCFG", model=Node("FewStepDemoLoader"), multiplier=0.9)
+    graph = on_demo(patched, cfg=4.0, steps=5, sampler_name="heun", negative="coat", seed=finish.FIRST_SEED)
+    (tmp_path / "bag.txt").write_text("bag")
+    page = train(tmp_path, graph, data=str(tmp_path / "bag.txt"), precision="fp32").report.read_text()
+    stock = demo.DemoVae().decode(stock_result(graph.inputs["images"].inputs["samples"]))[0] * 255
+    assert (comparisons[0].own.shown[0] - stock).abs().max() < 2
+    assert "<th>Take out</th><td>RescaleCFG" in page
+    assert "<th>Negative prompt</th><td>coat" in page
+
+
+@pytest.mark.usefixtures("open_training")
+def test_it_names_the_model_its_loras_and_its_shift_and_no_path_that_goes(models, tmp_path, monkeypatch):
+    save_file(tiny.style_lora(tiny.build("sd3")), models / "loras/ink.safetensors")
+    loader = Node("CheckpointLoaderSimple", ckpt_name="sd3.safetensors")
+    model = Node("LoraLoaderModelOnly", model=loader, lora_name="ink.safetensors", strength_model=0.5)
+    graph = saving(ksampler(Node("ModelSamplingSD3", model=model, shift=5.0), loader[1], side=32), loader[2])
+    monkeypatch.setattr("fewstep.events.listeners", [(events := []).append])
+    page = train(tmp_path, graph).report.read_text()
+    assert all(part in page for part in ("sd3.safetensors", "ink.safetensors at 0.5", "shift 5", "liked_00001_.png"))
+    assert not any(part in page for part in ("<td>None", "<td>{}", str(tmp_path / "liked")))
+    assert {*events[-1].files} == {
+        str(models / name) for name in ("checkpoints/sd3.safetensors", "loras/ink.safetensors")
+    }
+
+
+def test_the_trained_model_is_gone_before_it_loads_another(tmp_path, monkeypatch):
+    of, models, alive = finish.Ending.of, [], []
+    monkeypatch.setattr(
+        finish.Ending, "of", lambda trained: (models.append(weakref.ref(trained.net.model)), of(trained))[1]
+    )
+    monkeypatch.setattr(run, "finish", lambda *_: alive.append(models[0]() is not None))
+    run.train(build_config(LIGHT | {"output": str(tmp_path), "steps": 1, "preview_every": 1}))
+    assert alive == [False]
+
+
+@pytest.mark.slow
+def test_its_estimate_is_the_work_that_it_does_and_a_resumed_run_still_meets_its_start(tmp_path, monkeypatch):
+    rows, measure = Counter(), Judge.measure
+
+    def counting(self, setup, own=None, count=None):
+        rows[setup.name] += (count or self.count) * setup.steps
+        return measure(self, setup, own, count)
+
+    settings = {"init": str(demo.FOLDER / "demo_shortcut.safetensors"), "rank": None}
+    train(tmp_path, on_demo(), **settings)
+    monkeypatch.setattr(Judge, "measure", counting)
+    folder = train(tmp_path, on_demo(), **settings, report_samples=9)
+    assert "demo_shortcut.safetensors, 4 steps" in json.loads(folder.scores.read_text())["scores"]
+    config = build_config(LIGHT | {"output": "run", "report_samples": 9})
+    teacher, student, _ = finish.report_work(config, read_adapter_info(folder.adapter), 3)
+    assert (teacher, student) == (rows["Your settings"] + rows["No adapter"], rows["Adapter"])
+
+
+@pytest.mark.usefixtures("open_training", "unreported")
+def test_a_run_that_typed_its_shift_as_a_logarithm_goes_on_with_it(tmp_path):
+    """Format 1 did so for Qwen-Image, and saved what was typed."""
+    settings = LIGHT | {"model": str(tiny.write_stand_in("qwen", tmp_path)), "resolution": 32, "output": str(tmp_path)}
+    run.train(build_config(settings | {"steps": 1, "shift": math.exp(1.5)}))
+    assert run.train(build_config(settings | {"steps": 2, "shift": 1.5}))
+    assert find_save(tmp_path).identity["shift"] == pytest.approx(1.5)
+
+
+def test_an_image_to_image_graph_is_judged_on_the_datas_pictures_at_its_own_denoise(tmp_path, comparisons, monkeypatch):
+    monkeypatch.setattr(folder_paths, "input_directory", str(tmp_path))
+    Image.new("RGB", (112, 112)).save(tmp_path / "own.png")
+    (tmp_path / "data").mkdir()
+    Image.new("RGB", (112, 112), "white").save(tmp_path / "data/a.png")
+    (tmp_path / "data/a.txt").write_text("bag")
+    start = Node("VAEEncode", pixels=Node("LoadImage", image="own.png"), vae=Node("FewStepDemoLoader")[2])
+    train(tmp_path, on_demo(latent_image=start, denoise=0.2, steps=6), data=str(tmp_path / "data"), for_steps=2)
+    assert len(comparisons[0].rows) == 4
+    assert all(row.shown[0].float().mean() > 200 for row in comparisons[0].rows)
+
+
+def test_sample_draws_a_workflow_with_its_own_settings(tmp_path):
+    graph = on_demo(cfg=3.0, steps=5, sampler_name="heun", seed=4)
+    words = ["sample", "--workflow", saved_png(tmp_path, graph), "--prompt", "bag", "--seed", "4"]
+    sample(build_parser().parse_args([*words, "--output", str(tmp_path)]))
+    stock = demo.DemoVae().decode(stock_result(graph.inputs["images"].inputs["samples"]))[0] * 255
+    assert (torch.tensor(np.array(Image.open(tmp_path / "00000.png"))) - stock).abs().mean() < 2
