@@ -14,9 +14,11 @@ TRAIN_LONGER = "Train longer: raise its run's steps or hours, and it goes on fro
 class Verdict(NamedTuple):
     headline: str
     advice: str = ""
+    is_good: bool = False
+    """Whether the pictures are the user's own and as good, so that more training is not needed."""
 
     def __str__(self) -> str:
-        return " ".join(filter(None, self))
+        return f"{self.headline} {self.advice}".strip()
 
 
 def _speed(times: float) -> str:
@@ -51,7 +53,7 @@ def verdict(comparison: Comparison, row: ScoredSetup, count_key: str) -> Verdict
         if not score.beats(rival.score)
     )
     if score.look >= GOOD_LOOK:
-        return Verdict(f"Good. {steps} {looks} like your {own}, and {speed}.", level.strip())
+        return Verdict(f"Good. {steps} {looks} like your {own}, and {speed}.", level.strip(), is_good=True)
     if (slower := comparison.same_steps[row]).score.beats(score):
         found = f"With no adapter, {steps} of {slower.setup.settings} {looks} better"
         cost = f"in {slower.seconds / row.seconds:.1f} times the time"

@@ -104,16 +104,20 @@ def report_work(config: Config, info: AdapterInfo, own_steps: int) -> tuple[int,
     return teacher, count * sum(info.shown_steps), count * (1 + len(info.shown_steps)) + 2 * plain
 
 
-def finish(folder: RunFolder, ending: Ending) -> None:
-    """Does whatever is not done yet. The adapter is written by now, and nothing here can fail the run."""
+def finish(folder: RunFolder, ending: Ending) -> Verdict | None:
+    """Writes the report unless it is there, and returns its verdict. A failure gives None, and never ends the run."""
+    said = None
     log.info("Adapter: %s", folder.adapter, extra=CONSOLE_ONLY)
     try:
         if not _is_reported(folder, ending):
             _report(folder, ending)
+        record = folder.record()
+        said = Verdict(record["verdict"], is_good=record.get("is_good", False))
         log.info("Verdict: %s\nReport: %s", folder.state().verdict, folder.report, extra=CONSOLE_ONLY)
     except Exception as error:
         log.warning("The adapter is saved, but its report failed. Run again to write it. %s", error)
     report(Done(str(folder.adapter), folder.state().verdict or "Not judged: the report failed.", ending.files))
+    return said
 
 
 def _asked(ending: Ending) -> dict[str, Any]:
@@ -176,7 +180,7 @@ def _verdict(ending: Ending, comparison: Comparison, failure: FewStepError | Non
         said = Verdict("Trained.", "This kind of run has no teacher to match, so it gets no verdict.")
     else:
         said = verdict(comparison, comparison.judged[0], "report_samples")
-    return Verdict(said.headline, " ".join(filter(None, (ending.remark, said.advice))))
+    return said._replace(advice=" ".join(filter(None, (ending.remark, said.advice))))
 
 
 def _usage(adapter: Path, info: AdapterInfo) -> dict[str, str]:
@@ -222,7 +226,7 @@ def _report(folder: RunFolder, ending: Ending) -> None:
     if not failure:
         texts[free_path(folder.result(ending.step, ".html"))] = page
     record = {"steps": ending.step, "report_samples": config.report_samples, **_asked(ending)}
-    record |= {"complete": not failure, "verdict": str(said), "scores": scores}
+    record |= {"complete": not failure, "verdict": str(said), "is_good": said.is_good, "scores": scores}
     # The scores come last, as they say that the rest is there.
     for path, text in (texts | {folder.scores: json.dumps(record, indent=2)}).items():
         with folder.writing(path) as scratch:
