@@ -1,4 +1,4 @@
-"""Files that release 0.1.0 wrote stay usable. Never rewrite these fixtures: add others for the next format."""
+"""Files that earlier releases wrote stay usable. Never rewrite these fixtures: add others for the next format."""
 
 import lzma
 import shutil
@@ -11,6 +11,7 @@ from fewstep.host.builtin import demo
 from fewstep.host.sampling.adapters import apply_adapter
 from fewstep.host.sampling.samplers import plan_for_adapter, run_sampler
 from fewstep.run import run
+from fewstep.run.storage.moving import recorded_settings
 from fewstep.training.config_file import build_config
 from fewstep.training.trainer import Trainer
 from harness import ROOT
@@ -22,9 +23,9 @@ FIXTURES = ROOT / "tests/fixtures"
 
 @pytest.mark.parametrize("steps", [1, 4])
 @pytest.mark.parametrize("method", ["shortcut", "flash"])
-@pytest.mark.parametrize("version", [1, 2])
+@pytest.mark.parametrize("version", [1, 2, 3])
 def test_an_old_adapter_samples_what_it_did(version, method, steps):
-    """The format 2 files have an epsilon model's placement, so the demo is read as one."""
+    """The files of formats 2 and 3 have an epsilon model's placement, so the demo is read as one."""
     base = demo.load_demo() if version == 1 else ModelSamplingDiscrete().patch(demo.load_demo(), "eps", False)[0]
     clip = demo.DemoClip()
     positive = clip.encode_from_tokens_scheduled(clip.tokenize("sneaker"))
@@ -50,11 +51,13 @@ def resume(folder, settings, monkeypatch):
     monkeypatch.setattr(Trainer, "update", recording_update)
     monkeypatch.setattr(run, "finish", lambda *_: None)
     assert run.train(build_config(settings | {"output": str(folder)}))
-    assert not states[0].pop("corrections/values", torch.zeros(1)).any()
+    if "corrections/values" not in saved:
+        assert not states[0].pop("corrections/values", torch.zeros(1)).any()
     assert states[0].keys() == {name for name in saved if not name.startswith("history/")}
     assert all(torch.equal(value, saved[name]) for name, value in states[0].items())
     resumed = read_tensors(folder / "state.safetensors")
-    assert saved.keys() <= resumed.keys()
+    # The last good weights are saved only while they are not the current ones.
+    assert {name for name in saved if not name.startswith("kept/")} <= resumed.keys()
     assert torch.equal(resumed["history/distil"][: int(saved["step"])], saved["history/distil"])
     return saved, resumed
 
@@ -103,3 +106,20 @@ def test_a_finished_format_2_flash_run_keeps_its_adapter_report_and_card_and_goe
     for name in ("snapshots/result_0000002.html", "README.md"):
         assert (tmp_path / name).read_text() == "as it was"
     assert (tmp_path / "adapter.safetensors").read_bytes() != adapter
+
+
+def test_a_format_3_shortcut_run_resumes_with_its_corrections(tmp_path, monkeypatch):
+    """It was finding its own rate. Its large matrices were rounded after the run, so that it compresses."""
+    packed = (FIXTURES / "shortcut_run_format_3.safetensors.xz").read_bytes()
+    (tmp_path / "state.safetensors").write_bytes(lzma.decompress(packed))
+    saved, resumed = resume(tmp_path, FORMAT_2 | {"method": "shortcut", "steps": 4, "dmd": 0}, monkeypatch)
+    assert (int(saved["step"]), int(resumed["step"])) == (3, 4)
+    assert saved["corrections/values"].any()
+
+
+def test_a_finished_format_3_run_of_a_graph_keeps_its_adapter_and_goes_on_from_its_folder(tmp_path, monkeypatch):
+    shutil.copytree(FIXTURES / "finished_run_format_3", tmp_path, dirs_exist_ok=True)
+    adapter = (tmp_path / "adapter.safetensors").read_bytes()
+    saved, resumed = resume(tmp_path, recorded_settings(tmp_path) | {"steps": 4, "device": "cpu"}, monkeypatch)
+    assert (int(saved["step"]), int(resumed["step"])) == (3, 4)
+    assert (tmp_path / "snapshots/result_0000003.safetensors").read_bytes() == adapter
