@@ -8,6 +8,7 @@ import torch
 from pydantic import Field
 from torch import Tensor
 
+from .noise import to_device
 from .schedule import FINEST_STEPS, Schedule, even_positions, per_row
 
 # Above this sigma the data is under 1% of the input's variance, so a step that stops there has decided almost nothing.
@@ -95,3 +96,9 @@ class Placement:
 def as_if_at(x: Tensor, level: Tensor, call_level: Tensor) -> Tensor:
     """`x` scaled so that the network gets the same unit-variance input at `call_level` as it would at `level`."""
     return x * per_row(torch.hypot(call_level, 1 - call_level) / torch.hypot(level, 1 - level), x)
+
+
+def lowered_call(schedule: Schedule, x: Tensor, level: Tensor, call_level: Tensor) -> tuple[Tensor, Tensor]:
+    """The input and the sigma, both in ComfyUI's scale, with which a student at `level` is called at `call_level`."""
+    scale = schedule.input_scale(call_level) / schedule.input_scale(level)
+    return as_if_at(x, level, call_level) * per_row(scale, x), to_device(schedule.to_sigma(call_level), x.device)

@@ -46,11 +46,13 @@ class Schedule:
 
     levels: Tensor
     is_flow: bool
+    noise_scale: float = 1.0
+    """The standard deviation of the model's noise, which ModelNoiseScale sets."""
 
     @classmethod
-    def from_sigmas(cls, sigmas: Tensor, is_flow: bool) -> "Schedule":
+    def from_sigmas(cls, sigmas: Tensor, is_flow: bool, noise_scale: float = 1.0) -> "Schedule":
         table = torch.cat([torch.zeros(1), sigmas.detach().float().cpu()]).double()
-        return cls(table if is_flow else table / (1 + table), is_flow)
+        return cls(table if is_flow else table / (1 + table), is_flow, noise_scale)
 
     def level(self, position: Tensor) -> Tensor:
         index = position.double().clamp(0, 1) * (len(self.levels) - 1)

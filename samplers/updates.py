@@ -22,10 +22,12 @@ def sample_shortcut(predict: Predict, x: Tensor, levels: Tensor, corrections: Te
     return x
 
 
-def sample_flash(predict: Predict, x: Tensor, levels: Tensor, fresh_noise: Callable[[Tensor], Tensor]) -> Tensor:
+def sample_flash(
+    predict: Predict, x: Tensor, levels: Tensor, fresh_noise: Callable[[Tensor], Tensor], noise_scale: float = 1.0
+) -> Tensor:
     """Predict the data, then noise it afresh to the next level."""
     for level, next_level in pairwise(levels):
         x = predict(x, level, next_level)
         if next_level > 0:
-            x = add_noise(x, fresh_noise(x), next_level.to(x.dtype))
+            x = add_noise(x, noise_scale * fresh_noise(x), next_level.to(x.dtype))
     return x

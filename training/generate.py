@@ -41,5 +41,5 @@ def generate(
     positions = even if who == "teacher" else trained_positions(net, steps)
     levels, x = net.schedule.level(positions).float(), net.start(noise, conditions)
     if who == "flash":
-        return sample_flash(predict, x, levels, ImageNoise(noise, seed))
+        return sample_flash(predict, x, levels, ImageNoise(noise, seed), net.schedule.noise_scale)
     return sample_shortcut(predict, x, levels, corrections.of_steps(net.schedule, levels) if corrections else None)

@@ -19,7 +19,8 @@ ZERO_SNR_SIGMA = 2000
 
 
 def schedule_of(sampling: Any) -> Schedule:
-    return Schedule.from_sigmas(sampling.sigmas, is_flow=isinstance(sampling, comfy.model_sampling.CONST))
+    is_flow = isinstance(sampling, comfy.model_sampling.CONST)
+    return Schedule.from_sigmas(sampling.sigmas, is_flow, getattr(sampling, "noise_scale", 1.0) if is_flow else 1.0)
 
 
 def placement_for(sampling: Any, method: Method, counts: Sequence[int] = ()) -> Placement:

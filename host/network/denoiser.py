@@ -20,7 +20,7 @@ from ...adapter_file import EMBEDDING_PREFIX
 from ...errors import FewStepError
 from ...samplers.embedding import StepEmbedding
 from ...samplers.noise import Stream, to_device
-from ...samplers.placement import Placement, as_if_at
+from ...samplers.placement import Placement, lowered_call
 from ...samplers.schedule import data_to_velocity, per_row
 from ...training.config import Config
 from ...training.contract import Role, TeacherPath, pick
@@ -206,9 +206,8 @@ class ComfyDenoiser:
         self, level: Tensor, lower: Tensor, call: Any, x: Tensor, sigma: Tensor, *args: Any, **inputs: Any
     ) -> Any:
         """As in sampling, only the model is called lower: a ControlNet sees the true level."""
-        scale = per_row(self.schedule.input_scale(lower) / self.schedule.input_scale(level), x)
-        sigma = to_device(self.schedule.to_sigma(lower), self.device).expand_as(sigma)
-        return call(as_if_at(x, level, lower) * scale, sigma, *args, **inputs)
+        x, lower_sigma = lowered_call(self.schedule, x, level, lower)
+        return call(x, lower_sigma.expand_as(sigma), *args, **inputs)
 
     def _embedding_weights(self, role: Role) -> dict[str, nn.Parameter]:
         weights = self.embeddings[role].named_parameters() if role in self.embeddings else ()

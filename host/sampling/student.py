@@ -13,8 +13,8 @@ from torch import Tensor
 from ...adapter_file import AdapterInfo
 from ...errors import FewStepError
 from ...samplers.corrections import Corrections, corrected
-from ...samplers.placement import Placement, as_if_at
-from ...samplers.schedule import Schedule, per_row
+from ...samplers.placement import Placement, lowered_call
+from ...samplers.schedule import Schedule
 from ..models.step_hook import STUDENT_KEY, adding_to_timestep, takes_guidance
 from . import rules, unmerged
 from .passes import Pass
@@ -139,11 +139,9 @@ class Student:
             stock = steps.stock_sigmas[step[: len(options.get("sigmas", sigma))]].to(sigma)
             options = options | {"sigmas": stock, "sample_sigmas": steps.stock_sigmas}
         if self.placement.max_sigma is not None:
-            schedule = steps.schedule
-            level = schedule.to_level(sigma)
+            level = steps.schedule.to_level(sigma)
             lower = self.placement.call_level(level, steps.jumps[step].to(sigma))
-            x = as_if_at(x, level, lower) * per_row(schedule.input_scale(lower) / schedule.input_scale(level), x)
-            sigma = schedule.to_sigma(lower)
+            x, sigma = lowered_call(steps.schedule, x, level, lower)
         hook: Any = nullcontext()
         if steps.offsets is not None and self.info and self.info.embedder:
             hook = adding_to_timestep(model.diffusion_model, self.info.embedder, steps.offsets[step])
