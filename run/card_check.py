@@ -9,7 +9,6 @@ import traceback
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
-from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
@@ -58,8 +57,9 @@ def check_card(names: Sequence[str], seconds: float, settings: dict[str, Any]) -
     log.setLevel(logging.DEBUG)
     sizes = (comfy.model_management.get_total_memory(each) / GIB for each in (device, torch.device("cpu")))
     log.info("%s, %.0f GiB; %.0f GiB of RAM", comfy.model_management.get_torch_device_name(device), *sizes)
-    packages = ", ".join(f"{name} {version(name)}" for name in ("torch", "peft", "accelerate"))
-    log.info("%s, Python %s, ComfyUI %s, %s", platform.system(), platform.python_version(), comfyui, packages)
+    log.info(
+        "%s, Python %s, ComfyUI %s, torch %s", platform.system(), platform.python_version(), comfyui, torch.__version__
+    )
     for name in names:
         report.attempt(_check_model, report, name, seconds, settings)
         card.reset_peak(device)

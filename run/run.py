@@ -13,7 +13,8 @@ from .finish import CONSOLE_ONLY, Ending, finish
 from .loop import Loop, follow_updates
 from .monitor import Monitor
 from .previews import Previews
-from .setup.builder import Run, make_accelerator, open_run
+from .setup.builder import Run, open_run
+from .setup.launch import join_processes
 from .storage.folder import RunFolder
 from .storage.moving import record_needs
 from .storage.saves import Saves
@@ -26,7 +27,7 @@ COSTLY = set(ADJUSTABLE) - {"steps", "hours"}
 
 def train(config: Config, confine_to: Path | None = None) -> Config | None:
     """Starts or resumes the run. Returns its complete config, or None if it was asked to stop, and saved."""
-    folder, is_main = RunFolder(config.folder), make_accelerator().is_main_process
+    folder, is_main = RunFolder(config.folder), join_processes()
     with folder.claimed() if is_main else nullcontext():
         with open_run(config, confine_to, _steps_in_hours(config, confine_to)) as run:
             if not is_main:

@@ -7,7 +7,6 @@ import argparse
 import hashlib
 import json
 import os
-import re
 import shutil
 import subprocess
 import sys
@@ -111,7 +110,7 @@ def demo(comfyui: Path, extra: list[str]) -> None:
 
 
 def check(comfyui: Path, _extra: list[str]) -> None:
-    """ruff, then mypy and a short run on the wheel, away from the checkout and with its oldest requirements."""
+    """ruff, then mypy and a short run on the wheel, away from the checkout."""
     run(PYTHON, "-m", "ruff", "check", ".")
     run(PYTHON, "-m", "ruff", "format", "--check", ".")
     with tempfile.TemporaryDirectory() as folder:
@@ -121,9 +120,7 @@ def check(comfyui: Path, _extra: list[str]) -> None:
         run(PYTHON, "-m", "pip", "install", "-q", "--no-deps", "--target", scratch / "site", scratch / "source")
         mypy = (PYTHON, "-m", "mypy", "--config-file", ROOT / "pyproject.toml", "--cache-dir", ROOT / ".mypy_cache")
         run(*mypy, "fewstep", ROOT / "scripts", cwd=scratch / "site")
-        floors = re.findall(r"^([\w-]+)>=([\d.]+)", (ROOT / "requirements.txt").read_text(), re.MULTILINE)
-        run(PYTHON, "-m", "pip", "install", "-q", "--no-deps", "--target", scratch / "oldest", *map("==".join, floors))
-        os.environ["PYTHONPATH"] = os.pathsep.join(str(scratch / name) for name in ("site", "oldest"))
+        os.environ["PYTHONPATH"] = str(scratch / "site")
         fewstep = (PYTHON, next((scratch / "site").glob("*/fewstep"), scratch / "site/bin/fewstep.exe"))
         (scratch / "prompts.txt").write_text("bag\n")
         (scratch / "run.yaml").write_text("{preset: shortcut_paper, model: demo, data: prompts.txt, output: run}")

@@ -32,7 +32,7 @@ def storage_format(network: torch.nn.Module) -> str:
     """That of most of its weights, such as bfloat16, scaled fp8 or GGUF."""
     counts: Counter[str] = Counter()
     for layer in network.modules():
-        if isinstance(weight := getattr(layer, "weight", None), Tensor) and not hasattr(layer, "base_layer"):
+        if isinstance(weight := getattr(layer, "weight", None), Tensor):
             name = str(weight.dtype).removeprefix("torch.")
             name = "scaled fp8" if getattr(layer, "scale_weight", None) is not None else name
             name = "GGUF" if hasattr(weight, "tensor_type") else name

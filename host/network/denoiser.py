@@ -43,7 +43,7 @@ COMPILED_FORMS = 128
 
 
 class ComfyDenoiser:
-    """Make it after `take_over`. No sampler may use the model afterwards: peft changes its modules."""
+    """Make it after `take_over`. No sampler may use the model afterwards: its layers are changed."""
 
     def __init__(
         self, teacher: Teacher, example: Example, config: Config, device: torch.device, dtype: torch.dtype

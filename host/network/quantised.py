@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import comfy.ops
 import torch
 from comfy.quant_ops import QuantizedTensor
 from torch import Tensor, nn
@@ -13,8 +14,7 @@ FP8 = torch.float8_e4m3fn
 class QuantisedLinear(nn.Linear):
     """Keeps the stored weight, and expands it for each product.
 
-    ComfyUI's own layer may round its input too, by another path with gradients than without, and peft does not
-    take it for a linear layer.
+    ComfyUI's own layer may round its input too, by another path with gradients than without.
     """
 
     def __init__(self, layer: Any) -> None:
@@ -46,7 +46,8 @@ def replace_quantised_layers(network: nn.Module) -> None:
     """GGUF's layers pass gradients as they are."""
     for parent in list(network.modules()):
         for name, layer in list(parent.named_children()):
-            if hasattr(layer, "convert_weight") and hasattr(layer, "in_features"):
+            is_packed = hasattr(layer, "convert_weight") and hasattr(layer, "in_features")
+            if is_packed or isinstance(layer, comfy.ops.fp8_ops.Linear):
                 setattr(parent, name, QuantisedLinear(layer))
 
 

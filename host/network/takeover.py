@@ -30,6 +30,6 @@ def take_over(example: Example, device: torch.device) -> None:
     for helper in {*helpers, *patcher.get_nested_additional_models(), *patcher.model_patches_models()}:
         helper.patch_model(device).requires_grad_(False)
     patcher.model_patches_to(device)
-    # Before peft renames the base's weights, which a Control-LoRA reads.
+    # Now, while the base's weights are as ComfyUI loaded them, since a Control-LoRA reads those.
     for control in {control for own in conds.values() for control in controls_of(own)}:
         control.pre_run(patcher.model, patcher.model.model_sampling.percent_to_sigma)

@@ -2,20 +2,13 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
 import torch
-from torch import Tensor, nn
-from torch.nn import functional
+from torch import nn
 
-
-@dataclass(frozen=True)
-class Pair:
-    down: Tensor
-    up: Tensor
-    """With the alpha and the strength in it."""
+from ..models.side_lora import Pair, add_lora
 
 
 def _loses_in_merging(layer: Any) -> bool:
@@ -46,18 +39,10 @@ def on_device(pairs: dict[str, Pair], device: torch.device, dtype: torch.dtype) 
     return {name: Pair(pair.down.to(device, dtype), pair.up.to(device, dtype)) for name, pair in pairs.items()}
 
 
-def _add(pair: Pair, layer: Any, inputs: tuple[Tensor, ...], output: Tensor) -> Tensor:
-    x, down, up = inputs[0].to(output.dtype), pair.down.to(output), pair.up.to(output)
-    if down.ndim == 2:
-        # In place, which saves a pass over the output.
-        return output.reshape(-1, len(up)).addmm_(x.reshape(-1, x.shape[-1]) @ down.T, up.T).view(output.shape)
-    return output + functional.conv2d(functional.conv2d(x, down, None, layer.stride, layer.padding), up)
-
-
 @contextmanager
 def applied(model: nn.Module, pairs: dict[str, Pair]) -> Iterator[None]:
     """For one call, since all clones share the model."""
-    hooks = [model.get_submodule(name).register_forward_hook(partial(_add, pair)) for name, pair in pairs.items()]
+    hooks = [model.get_submodule(name).register_forward_hook(partial(add_lora, pair)) for name, pair in pairs.items()]
     try:
         yield
     finally:

@@ -5,12 +5,10 @@ import tempfile
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
-from datetime import timedelta
 from pathlib import Path
 
 import torch
-from accelerate import Accelerator, InitProcessGroupKwargs
-from comfy.cli_args import args as comfy_args
+from comfy.model_management import get_torch_device
 
 from ...adapter_file import AdapterInfo, write_adapter
 from ...events import Progress, report
@@ -39,6 +37,7 @@ from ..storage.saves import History, resume
 from .checks import require_sound, samplers_answers
 from .examples import Collator, Data, check_data
 from .failures import explaining_failures, explaining_the_model
+from .launch import join_processes, main_process_first
 from .plan import Plan, plan_run
 from .preflight import check_machine
 from .summary import adapter_info, announce
@@ -74,11 +73,6 @@ class Run:
             write_tensors(path, weights, {demo.ARCHITECTURE_KEY: name} if name else {})
 
 
-def make_accelerator() -> Accelerator:
-    # The other processes wait while the first one encodes the data, which can take hours.
-    return Accelerator(cpu=comfy_args.cpu, kwargs_handlers=[InitProcessGroupKwargs(timeout=timedelta(days=1))])
-
-
 @contextmanager
 def open_run(
     config: Config,
@@ -92,8 +86,7 @@ def open_run(
     A trial trains on one batch and one rollout, starts from step 0, and writes nothing that stays. `check` judges the
     teacher and its gradient.
     """
-    accelerator = make_accelerator()
-    device, is_main = accelerator.device, accelerator.is_main_process
+    device, is_main = get_torch_device(), join_processes()
     with ExitStack() as stack:
         report(Progress("Loading the teacher"))
         with explaining_failures(config):
@@ -103,7 +96,7 @@ def open_run(
         stack.enter_context(explaining_failures(config, plan))
 
         cache = Path(stack.enter_context(tempfile.TemporaryDirectory()), CACHE_NAME) if is_trial else cache_file(config)
-        with accelerator.main_process_first():
+        with main_process_first(is_main):
             data = check_data(plan, cache, confine_to, stack, quiet=not is_main)
             if is_main:
                 announce(plan, data.dataset, device)

@@ -14,7 +14,6 @@ from unittest.mock import Mock, patch
 
 import comfy.model_management
 import torch
-from accelerate import Accelerator
 from fewstep.host.models import full_size, storage
 from fewstep.host.models.full_size import SDXL, Shape
 from fewstep.host.network.survey import Survey
@@ -168,7 +167,7 @@ def counted_run(name: str, **settings: Any) -> Iterator[CountedRehearsal]:
             (full_size, "randomise", lambda _: None),
             (opening, "adapter_info", Mock()),  # It would take a fingerprint of raw memory.
             (MemoryProbe, "fit_to_card", Mock()),
-            (Accelerator, "device", CARD),
+            (opening, "get_torch_device", lambda: CARD),
             # It is found by comparing values, and the meta device has none.
             (Survey, "of", lambda network, forward, _: survey(network, forward, EMBEDDERS.get(name, "time_embed"))),
             (comfy.model_management, "get_free_memory", lambda _=None, **more: free(torch.device("cpu"), **more)),

@@ -4,8 +4,6 @@ import json
 import shutil
 import subprocess
 import sys
-import venv
-from importlib.metadata import PathDistribution
 from pathlib import Path
 
 import pytest
@@ -114,28 +112,3 @@ def test_a_wrong_place_is_named(tmp_path):
     for name in ("paths.yaml", "gone.yaml"):
         with pytest.raises(FewStepError, match=f"{name} cannot be read as a list of model folders"):
             bootstrap._add_model_paths(tmp_path / name)
-
-
-OLD_COMFYUI = {
-    "torch": "2.4.1+cu121", "protobuf": "3.20.3", "numpy": "1.26.4", "transformers": "4.50.3", "safetensors": "0.4.3",
-    "huggingface_hub": "0.26.0", "packaging": "23.0", "psutil": "5.9.0", "PyYAML": "6.0", "tqdm": "4.65.0",
-}  # fmt: skip
-
-
-@pytest.mark.slow
-def test_managers_install_adds_two_packages_to_an_old_comfyui_and_changes_none(tmp_path):
-    """pip decides from metadata alone. Manager gives it one line at a time."""
-    venv.create(tmp_path)
-    [site] = tmp_path.glob("[Ll]ib/**/site-packages")
-    for name, version in OLD_COMFYUI.items():
-        (folder := site / f"{name}-{version}.dist-info").mkdir()
-        (folder / "METADATA").write_text(f"Metadata-Version: 2.1\nName: {name}\nVersion: {version}\n")
-    for line in (ROOT / "requirements.txt").read_text().splitlines():
-        if not line.startswith("#"):
-            pip = [sys.executable, "-m", "pip", "--python", tmp_path, "install", "--quiet", "--no-compile"]
-            plan = json.loads(subprocess.check_output([*pip, "--dry-run", "--report", "-", line], timeout=600))
-            assert [each["metadata"]["name"] for each in plan["install"]] in (["accelerate"], ["peft"])
-            subprocess.run([*pip, line], check=True, timeout=600)
-    installed = {each.name: each.version for each in map(PathDistribution, site.glob("*.dist-info"))}
-    assert installed.items() > OLD_COMFYUI.items()
-    assert installed.keys() - OLD_COMFYUI.keys() == {"accelerate", "peft"}

@@ -86,9 +86,11 @@ def to_meta(training, monkeypatch, offload=0):
     monkeypatch.setattr(comfy.model_management, "get_free_memory", lambda *_, **__: 1e12)
     net = training.net
     net.device = net.offloader.device = net.patcher.load_device = torch.device("meta")
-    halves = [half for layer in net.roles.layers.values() for half in (layer.lora_A, layer.lora_B)]
-    for trained in (*net.embeddings.values(), *halves):
-        trained.to("meta")
+    for layer in net.roles.layers.values():
+        for role, pair in layer.loras.items():
+            layer.loras[role] = pair._make(torch.nn.Parameter(half.to("meta")) for half in pair)
+    for embedding in net.embeddings.values():
+        embedding.to("meta")
     net.offloader.place(offload)
     return training
 

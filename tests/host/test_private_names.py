@@ -1,4 +1,4 @@
-"""The internals of torch, peft and ComfyUI that the pack relies on. Setting one that has moved would raise nothing."""
+"""The internals of torch and ComfyUI that the pack relies on. Setting one that has moved would raise nothing."""
 
 import ast
 
@@ -10,7 +10,6 @@ import torch
 from fewstep.host.models.fingerprint import take_fingerprint
 from fewstep.host.models.loading import compute_dtype
 from fewstep.host.network.backprop import Kept
-from fewstep.host.network.roles import LoraRoles
 from fewstep.training import torch_internals
 from harness import COMFYUI, ROOT
 
@@ -22,14 +21,13 @@ def test_each_private_name_is_used_in_one_place():
         for file in (ROOT / package).rglob("*.py")
         for node in ast.walk(ast.parse(file.read_text(encoding="utf-8")))
         if isinstance(node, ast.Attribute) and node.attr.startswith("_") and not node.attr.endswith("__")
+        if node.attr not in ("_replace", "_asdict", "_fields")  # A named tuple's, which are public.
         if ast.unparse(node.value) not in ("self", "other", "cls", "os")
         and f"def {node.attr}(" not in file.read_text("utf-8")
     ]
     assert {use for use in uses if use[0] != "torch_internals.py"} == {
         ("backprop.py", "_version"),
         ("loading.py", "_is_avx512_bf16_supported"),
-        ("roles.py", "_register_custom_module"),
-        ("roles.py", "_active_adapter"),
         ("rows.py", "_copy_with"),
     }
 
@@ -57,23 +55,6 @@ def test_torchs_limit_on_compiled_forms():
     with torch._dynamo.config.patch(recompile_limit=8):
         torch_internals.allow_compiled_forms(9)
         assert torch._dynamo.config.recompile_limit == 9
-
-
-def test_peft_switches_roles_without_freezing_or_casting(recwarn):
-    network = torch.nn.Sequential(torch.nn.Linear(3, 2))
-    x, base = torch.ones(1, 3), network(torch.ones(1, 3))
-    roles = LoraRoles()
-    roles.add_to(network, (), ["student", "critic"], 2, "all", torch.device("cpu"))
-    assert [str(warning.message) for warning in recwarn if "peft" in warning.filename] == []
-    for role, value in (("student", 1.0), ("critic", 2.0)):
-        for weight in roles.trainable(role).values():
-            weight.data.fill_(value)
-    for role, added in (("student", 6), ("teacher", 0), ("critic", 24)):
-        roles.switch_to(role)
-        assert torch.allclose(network(x), base + added)
-        assert all(weight.requires_grad for weight in roles.trainable("student").values())
-    network[0].base_layer.bfloat16()
-    assert network(x.bfloat16()).dtype == torch.bfloat16
 
 
 def test_comfyui_has_the_attributes_that_the_denoiser_sets():

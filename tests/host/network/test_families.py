@@ -113,7 +113,7 @@ def test_every_term_trains_in_bf16_on_an_fp8_base(name, make_training):
     networks = ["student", "discriminator"] + ["critic"] * bool(terms["dmd"])
     assert all(losses[f"{network}_gradient_norm"] > 0 for network in networks)
     assert {weight.dtype for weight in training.net.trainable("student").values()} == {torch.float32}
-    stored = {layer.base_layer.weight.dtype for layer in training.net.roles.layers.values()}
+    stored = {layer.weight.dtype for layer in training.net.roles.layers.values()}
     assert stored == {torch.float8_e4m3fn, torch.bfloat16}
 
 
