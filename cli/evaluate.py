@@ -21,7 +21,6 @@ from ..evaluation.metrics import ClipScore, Dino, Inception, frechet_distance, r
 from ..evaluation.verdict import verdict
 from ..events import Bar
 from ..files import replacing
-from ..host.builtin import demo
 from ..host.capture.teacher import Teacher
 from ..host.sampling.solvers import EULER
 from ..run.storage.folder import RunFolder, free_path
@@ -53,8 +52,7 @@ def _prompts(arguments: Namespace, teacher: Teacher) -> list[str]:
         return coco_captions(arguments.coco)
     if not (arguments.prompts or teacher.prompt_inputs):
         return [""]
-    own = teacher.family.own_prompts
-    path = arguments.prompts or (demo.FOLDER / own if own else DEFAULT_PROMPTS)
+    path = arguments.prompts or teacher.family.prompts or DEFAULT_PROMPTS
     findings = Findings()
     prompts = [found.caption for found in Scanner(findings).scan_for_text(path) if found.caption]
     findings.stop_on_problems()

@@ -102,7 +102,7 @@ def split_overrides(words: Sequence[str]) -> dict[str, Any]:
         text = value if equals else next(remaining, None)
         if not key.startswith("--") or text is None:
             raise FewStepError(f"Expected --key value after the config file, but found {word}.")
-        is_list = text.startswith(("[", "{")) and key not in ("--negative_prompt", "--negative-prompt")
+        is_list = text.startswith(("[", "{")) and "prompt" not in key
         overrides[config_key(key[2:])] = parse_yaml(text, key) if is_list else text
     return overrides
 

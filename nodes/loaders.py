@@ -8,7 +8,7 @@ import folder_paths
 from comfy_api.latest import io
 
 from ..errors import FewStepError
-from ..host.builtin import cifar10, cifar10_text, demo
+from ..host.builtin import catalog, cifar10, cifar10_text, demo
 from ..host.models.loading import built_in
 from ..host.sampling.adapters import adapter_names, adapter_path, apply_adapter, loaded_adapter
 from ..host.sampling.paper import load_paper_student
@@ -43,7 +43,7 @@ class FewStepDemoLoader(io.ComfyNode):
 
     @classmethod
     def execute(cls, model: str = "fashion") -> io.NodeOutput:
-        found = built_in("demo" if model == "fashion" else model)
+        found = built_in(catalog.chosen_on_loader(model))
         assert found is not None
         return io.NodeOutput(*found.load())
 

@@ -11,7 +11,7 @@ from harness import COMFYUI, ROOT
 
 COMFYUI_MODULES = {"comfy", "comfy_api", "comfy_extras", "execution", "folder_paths", "latent_preview"}
 COMFYUI_MODULES |= {"comfy_execution", "nodes", "server", "utils", "comfyui_version"}
-SHARED = {"errors", "files", "events", "graph_file", "adapter_file", "samplers"}
+SHARED = {"errors", "files", "events", "graph_file", "adapter_file", "prompt_text", "samplers"}
 SHARED_WITH_COMFYUI = {"host.builtin"}
 # What each package may import besides itself and SHARED.
 MAY_IMPORT = {
@@ -20,7 +20,7 @@ MAY_IMPORT = {
     "training": set(),
     "host.bootstrap": {"ComfyUI"},
     "host.builtin": {"ComfyUI", "host.bootstrap"},
-    "host.models": {"ComfyUI", "host.builtin"},
+    "host.models": {"ComfyUI", "host.bootstrap"},
     "host.sampling": {"ComfyUI", "evaluation", "host.models"},
     # A graph may hold this pack's own nodes.
     "host.capture": {"ComfyUI", "host.models", "nodes"},

@@ -10,6 +10,7 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, PrivateAttr,
 
 from ..adapter_file import Method
 from ..errors import FewStepError
+from ..prompt_text import SLOT
 from .objectives import OBJECTIVE_KEYS, settings_class
 from .settings import ObjectiveSettings, Scale, Share, Word, repeated
 
@@ -39,6 +40,14 @@ def _as_strengths(value: Any) -> Any:
     return strengths
 
 
+def _as_template(value: Any) -> Any:
+    # Without quotes, YAML reads {prompt} as a mapping.
+    template = SLOT if value == {"prompt": None} else value
+    if isinstance(template, str) and SLOT not in template:
+        raise ValueError(f"prompt_template: write {SLOT} where each training prompt goes, as in 'mychar, {SLOT}'")
+    return template
+
+
 class Config(BaseModel):
     """The keys of every run, which docs/config.md explains. A model's family replaces some of these defaults.
 
@@ -55,6 +64,9 @@ class Config(BaseModel):
     skip: Annotated[tuple[Name, ...], repeated(1)] = Field((), max_length=64)
     data: Name | None = None
     """Left out, it is the family's own prompts, or the empty prompt for a model that takes none."""
+    prompt_template: Annotated[str | None, BeforeValidator(_as_template)] = SLOT
+    """None for a run that began in formats 1 to 3, which reads its lists of prompts as those did."""
+    own_prompt: str = ""
     output: Name
 
     text_encoder: Annotated[tuple[Name, ...], repeated(1)] = ()
@@ -73,6 +85,7 @@ class Config(BaseModel):
         (), max_length=64
     )
     aspect_buckets: bool = True
+    vary_aspect: bool = False
     frames: int = Field(1, ge=1, le=257)
     negative_prompt: str = ""
     cache: Name | None = None
@@ -97,7 +110,7 @@ class Config(BaseModel):
     precision: Annotated[Literal["auto", "bf16", "fp16", "fp32"], Word] = "auto"
     fp8_base: bool = False
     offload: Annotated[Literal["auto"] | Share, Word] = "auto"
-    compile: Annotated[Literal["auto"] | bool, Word] = "auto"
+    compile: bool = False
     gradient_checkpointing: bool = True
 
     save_every: int = Field(100, ge=1)
@@ -186,16 +199,17 @@ FREE_ON_RESUME = frozenset(
 # Keys that a run remembers, and that may change too: its length, and all that decides its memory.
 ADJUSTABLE = frozenset(
     {"steps", "hours", "batch_size", "accumulation", "fp8_base", "precision", "rank", "frames", "resolution", "sizes"}
+    | {"vary_aspect"}
 )
 
 
 def _explain_unknown(key: str) -> str:
-    if key in ("rollout_window", "critic_lr_scale", "momentum"):
-        return f"{key}: FewStep now sets this itself. Delete the key. A saved run goes on without it."
     known = [*KEYS, "preset"]
     other_trainers = {"learning_rate": "lr", "network_dim": "rank", "max_train_steps": "steps", "cfg": "guidance"}
     other_trainers |= dict.fromkeys(("width", "height", "size"), "sizes") | {"lora": "loras", "checkpoint": "model"}
-    other_trainers |= dict.fromkeys(("sample_prompts", "prompts", "prompt"), "data")
+    other_trainers |= dict.fromkeys(("sample_prompts", "prompts", "prompt"), "data") | {
+        "trigger_word": "prompt_template"
+    }
     nearest = next(iter(difflib.get_close_matches(key.lower(), [*known, *other_trainers], 1, 0.5)), "")
     nearest = other_trainers.get(nearest, nearest)
     return f"{key}: unknown key. " + (f"Did you mean {nearest}?" if nearest else f"Keys: {', '.join(known)}.")
@@ -207,7 +221,7 @@ def _explain(problem: Any) -> str:
     key = problem["loc"][0]
     if problem["type"] == "missing" and len(problem["loc"]) == 1:
         return f"{key}: missing. {REQUIRED}."
-    example = " Write a range as [3, 7]." * (key == "guidance")
+    example = " Write a range as [3, 7]." if key == "guidance" else ""
     return f"{key}: {problem['msg']}, not {problem['input']!r}.{example}"
 
 

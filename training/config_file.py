@@ -37,7 +37,8 @@ def parse_yaml(text: str, origin: str, top_key: Callable[[str], str] = str) -> A
     except yaml.YAMLError as error:
         _require_spaces(text, origin)
         raise FewStepError(
-            f"{origin} is not valid YAML: {error}\nIndent with spaces, and put a Windows path in single quotes or none."
+            f"{origin} is not valid YAML: {error}\n"
+            "Indent with spaces, and put a Windows path or a prompt in single quotes."
         ) from None
 
 

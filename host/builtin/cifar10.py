@@ -2,6 +2,7 @@
 
 import re
 from pathlib import Path
+from threading import Thread
 from typing import Any
 
 import comfy.latent_formats
@@ -110,17 +111,29 @@ class Cifar10Vae(StandInVae):
 
 
 def download(repository: str = REPOSITORY, file: str = WEIGHTS) -> Path:
-    """From Hugging Face on first use, and from its cache after that."""
+    """From Hugging Face on first use, and from its cache after that. ComfyUI's Cancel ends the wait."""
     from huggingface_hub import hf_hub_download, try_to_load_from_cache
 
     if isinstance(cached := try_to_load_from_cache(repository, file), str):
         return Path(cached)
-    try:
-        return Path(hf_hub_download(repository, file))
-    except (OSError, ValueError, ImportError) as error:  # The last two are for a proxy that it cannot use.
-        raise FewStepError(
-            f"Could not download {repository}. Check the connection and any proxy, and run again. {error}"
-        ) from error
+    outcome: list[Any] = []
+
+    def fetch() -> None:
+        try:
+            outcome.append(Path(hf_hub_download(repository, file)))
+        except Exception as error:  # Its HTTP library's errors have no common class.
+            outcome.append(error)
+
+    # A stalled download cannot be stopped, so it runs in a thread that may be left behind.
+    (thread := Thread(target=fetch, daemon=True)).start()
+    while thread.is_alive():
+        comfy.model_management.throw_exception_if_processing_interrupted()
+        thread.join(0.2)
+    if isinstance(result := outcome[0], Path):
+        return result
+    raise FewStepError(
+        f"Could not download {repository}. Check the connection and any proxy, and run again. {result}"
+    ) from result
 
 
 def comfyui_name(name: str) -> str:

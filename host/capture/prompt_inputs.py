@@ -5,11 +5,14 @@ import re
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+import nodes as stock
+
 from ...errors import FewStepError
 from ...graph_file import Graph
+from ...prompt_text import is_only_tags
 from ..models.example import Example
 from .choice import narrowed
-from .graph import label, links, named, title
+from .graph import feeding, label, links, named, title
 from .packs import input_type
 from .storing import differs
 
@@ -44,24 +47,71 @@ def typed_place(graph: Graph, name: str) -> Place:
 
 
 def probe(graph: Graph, own: Example, run: Callable[[Graph], Example], others: list[str]) -> dict[Place, set[str]]:
-    """For each text in the graph, the sampler's conditionings that change when one of `others` replaces it."""
+    """For each text in the graph, the sampler's conditionings that change when one of `others` replaces it.
+
+    "unreadable" stands for a text on which the graph then fails, such as a list of numbers.
+    """
     effects, encoded, theirs = {}, set(), own.guider.original_conds
-    for key, node in graph.items():
-        for name, text in node["inputs"].items():
-            is_text = isinstance(text, str) and str(input_type(node["class_type"], name)) == "STRING"
-            if is_text and not NEVER_PROMPTS.search(name):
-                changed = copy.deepcopy(graph)
-                Place(key, name).write(changed, next(other for other in others if other != text))
-                try:
-                    conds = run(changed).guider.original_conds
-                    found = {side for side in conds if differs(conds[side], theirs.get(side))}
-                except FewStepError:
-                    continue  # It is some other kind of text, such as a list of numbers.
-                effects[Place(key, name)] = found
-                if any(differs(*(_embeddings(each, side) for each in (conds, theirs))) for side in found):
-                    encoded.add(Place(key, name))
+    for place in _text_inputs(graph):
+        if isinstance(text := place.read(graph), str):
+            changed = copy.deepcopy(graph)
+            place.write(changed, next(other for other in others if other != text))
+            try:
+                conds = run(changed).guider.original_conds
+            except FewStepError:
+                effects[place] = {"unreadable"}
+                continue
+            effects[place] = {side for side in conds if differs(conds[side], theirs.get(side))}
+            if any(differs(_embeddings(conds, side), _embeddings(theirs, side)) for side in effects[place]):
+                encoded.add(place)
     # A text may also act through a picture, as a segmenter's does through its mask.
-    return {place: effects[place] for place in narrowed(effects, encoded.__contains__)}
+    kept = narrowed(effects, encoded.__contains__)
+    return {place: sides for place, sides in effects.items() if place in kept or "unreadable" in sides}
+
+
+def _text_inputs(graph: Graph) -> list[Place]:
+    """Those that could hold a prompt, typed or wired."""
+    places = (Place(key, name) for key, node in graph.items() for name in node["inputs"])
+    texts = (place for place in places if str(input_type(graph[place.node]["class_type"], place.input)) == "STRING")
+    return [place for place in texts if not NEVER_PROMPTS.search(place.input)]
+
+
+def require_steady_prompt(graph: Graph, own: Example, run: Callable[[Graph], Example]) -> None:
+    """If a node gives another prompt each time, as one that steps through a list does, every text seems to be it."""
+    wired = [place for place in _encoder_inputs(graph) if place.input in links(graph, place.node)]
+    if wired and differs(*(_embeddings(each.guider.original_conds, "positive") for each in (run(graph), own))):
+        raise _not_variable(graph, wired, "gives another prompt each time it runs")
+
+
+def require_readable_prompt(graph: Graph, effects: dict[Place, set[str]]) -> None:
+    """Refuses a graph whose subject comes from a node that failed on other words."""
+    if any("positive" in sides and not is_only_tags(place.read(graph)) for place, sides in effects.items()):
+        return
+    failed = [place for place, sides in effects.items() if "unreadable" in sides]
+    blocked = [
+        place
+        for place in _encoder_inputs(graph)
+        if any(each == place or each.node in feeding(graph, place.node, [place.input]) for each in failed)
+    ]
+    if blocked:
+        raise _not_variable(graph, blocked, "fails on other words than its own")
+
+
+def _encoder_inputs(graph: Graph) -> list[Place]:
+    return [place for place in _text_inputs(graph) if "clip" in links(graph, place.node)]
+
+
+def _not_variable(graph: Graph, wired: list[Place], reason: str) -> FewStepError:
+    writers = [links(graph, place.node).get(place.input, [place.node])[0] for place in wired]
+    listed = "".join(
+        f"\n  {place.node}.{place.input}: from {label(graph, key)}" for place, key in zip(wired, writers, strict=True)
+    )
+    return FewStepError(
+        f"prompt_input: the node that writes the prompt {reason}. To train without it, name the input that it "
+        f"feeds:{listed}",
+        key="prompt_input",
+        node=writers[0],
+    )
 
 
 def _embeddings(conds: dict[str, Any], side: str) -> list[Any]:
@@ -72,11 +122,15 @@ def choose_prompt(graph: Graph, as_drawn: Graph, places: list[Place]) -> list[Pl
     """The places that all get the prompt. `as_drawn` still has its switches, which show what a text is for."""
 
     def words(place: Place) -> str:
-        return f"{title(graph, place.node)} {place.input}"
+        """Only a title that the user typed tells anything: the stock encoder's own has "Prompt" in it."""
+        name = title(graph, place.node)
+        is_stock = name == stock.NODE_DISPLAY_NAME_MAPPINGS.get(graph[place.node]["class_type"])
+        return place.input if is_stock else f"{name} {place.input}"
 
     best = narrowed(
         places,
         lambda place: place.read(graph).strip(),
+        lambda place: not is_only_tags(place.read(graph)),
         lambda place: not BESIDE_THE_PROMPT.search(words(place)),
         lambda place: _reaches_encoder(as_drawn, place.node, f"{CARRIERS}|concat"),
         lambda place: _reaches_encoder(as_drawn, place.node, CARRIERS),
@@ -84,7 +138,7 @@ def choose_prompt(graph: Graph, as_drawn: Graph, places: list[Place]) -> list[Pl
     # One node's several texts are for its several encoders, and a text that stands twice is one prompt.
     is_one_encoder = len({place.node for place in best}) == 1 and "clip" in links(graph, best[0].node)
     if not is_one_encoder and len({place.read(graph) for place in best}) > 1:
-        titled = narrowed(best, lambda place: re.search("prompt|caption", words(place), re.IGNORECASE))
+        titled = narrowed(best, lambda place: re.search("prompt|caption|subject", words(place), re.IGNORECASE))
         if len(titled) > 1:
             listed = "".join(
                 f"\n  {place.node}.{place.input}: {label(graph, place.node)}, {place.read(graph)[:60]!r}"

@@ -8,6 +8,7 @@ from pathlib import Path
 
 from ...errors import FewStepError
 from ...graph_file import Graph, read_graph
+from ..builtin import catalog
 from . import pruning
 from .choice import LATENTS, choose_sampler, guider_of, later_passes, narrowed, wired_teacher
 from .graph import Link, add, feeding, in_order, is_link, label, links, output, settle_switches, upstream
@@ -41,7 +42,7 @@ def read_source(source: Source) -> Reading:
     runner = Runner(source.precision)
     if source.workflow is None:
         build = Builder({}, runner, source)
-        reading = Reading(build, {"model": build.model(source.model or "demo")})
+        reading = Reading(build, {"model": build.model(source.model or catalog.DEFAULT_MODEL)})
     else:
         reading = _read_workflow(Path(source.workflow).expanduser(), runner, source)
     build, graph, ends = reading.build, reading.build.graph, reading.ends
@@ -120,9 +121,8 @@ def _as_here(build: Builder, key: str) -> None:
             node["inputs"][name] = 1
         elif name == "sage_attention":
             node["inputs"][name] = "disabled"  # It has no gradient.
-    if node["class_type"] == "FewStepDemoLoader":
-        name = node["inputs"].get("model")
-        model = build.model(name if name in ("cifar10", "cifar10_text") else "demo")
+    if node["class_type"] == catalog.LOADER_NODE:
+        model = build.model(catalog.chosen_on_loader(node["inputs"].get("model")))
         build.graph[key] = build.graph.pop(model[0])
 
 

@@ -16,6 +16,7 @@ from torch import Tensor
 
 from ...errors import FewStepError
 from ...graph_file import Graph
+from ...prompt_text import LORA_TAG
 from ..models.example import GUIDER_PATCHES, Example, picture_part
 from ..models.families import Family, family_of
 from ..models.loading import find_file, quick_digest, unload_from_card
@@ -27,11 +28,13 @@ from .completing import complete, is_sized
 from .graph import digest, feeding, is_link, label, upstream
 from .input_images import FUNCTION, Pictures, PictureSource
 from .own_nodes import CALL
-from .prompt_inputs import Place, choose_prompt, probe
+from .prompt_inputs import Place, choose_prompt, probe, require_readable_prompt, require_steady_prompt
 from .reading import Reading, read_source
 from .shorthand import Source
 
 Size = tuple[int, int]
+# The parts of a conditioning that are laid out for one size of picture.
+SIZED_CONDITIONS = {"area", "mask", "gligen", "control", "concat_latent_image", "reference_latents"}
 SEEDS, SIZES = ("seed", "noise_seed"), ("width", "height", "length")
 # What a sampler node is told, apart from its teacher.
 SAMPLING = {"steps", "sampler", "sampler_name", "scheduler", "sigmas", "noise", "latent_image"}
@@ -90,13 +93,37 @@ class Teacher:
         }
         return {name: ", ".join(kinds) for name, kinds in setters.items() if self.own.guider.model_options.get(name)}
 
+    @property
+    def own_prompt(self) -> str:
+        """The longest, where one node has a text for each of several encoders."""
+        texts = (" ".join(place.read(self.graph).split()) for place in self.prompt_inputs)
+        return max(texts, key=len, default="")
+
+    @property
+    def takes_other_shapes(self) -> bool:
+        """Whether it draws from an empty latent, and nothing else in the graph depends on that latent's shape."""
+        latent, conds = self.own.latent, self.own.guider.original_conds["positive"]
+        if self.family.fixed_resolution or self.task != "text" or latent.is_nested or latent.any():
+            return False
+        is_laid_out = self.own.mask is not None or any(cond.keys() & SIZED_CONDITIONS for cond in conds)
+        return not is_laid_out and any(is_sized(self.graph, key) for key in self.graph)
+
     def example(self, prompt: str, size: Size | None = None, pictures: Pictures | None = None) -> Example:
         """An empty prompt beside a picture is the graph's own."""
         if prompt.strip() and not self.family.takes_prompts:
             raise FewStepError(f"The {self.family.name} model takes no prompt, but was given {prompt[:80]!r}.")
+        if prompt.strip() and not (self.prompt_inputs or pictures):
+            raise FewStepError(
+                "prompt_input: no text in this graph changes its prompt. Name the input that the prompts go into, "
+                "as in 6.text, or give no prompts.",
+                key="prompt_input",
+            )
         graph = copy.deepcopy(self.graph)
-        for place in self.prompt_inputs if prompt or not pictures else ():
-            place.write(graph, prompt)
+        if prompt or not pictures:
+            for place in self.prompt_inputs:
+                # A text that leads to the model loads its LoRA tags, which are then a part of the teacher.
+                tags = LORA_TAG.findall(place.read(graph)) if place.node in self._in_model else []
+                place.write(graph, " ".join([prompt, *(tag for tag in tags if tag not in prompt)]))
         seed = zlib.crc32(prompt.encode(errors="replace"), self._pictures.show(graph, self._loads, pictures or {}))
         for key in graph.keys() - self._in_model:
             inputs = graph[key]["inputs"]
@@ -179,7 +206,16 @@ class Teacher:
             return
         # Sorted, because the first negative is part of what identifies a run.
         before = {key: self.graph[key] for key in sorted(upstream(self.graph, [self.sampler]))}
-        effects = probe(before, self.own, lambda changed: self._capture(self.graph | changed), self.family.two_prompts)
+
+        def run(changed: Graph) -> Example:
+            return self._capture(self.graph | changed)
+
+        effects = probe(before, self.own, run, self.family.two_prompts)
+        if not reading.prompt_input:
+            require_readable_prompt(before, effects)
+            # A node that steps through a short list could come round to the same line once.
+            for _ in range(2):
+                require_steady_prompt(before, self.own, run)
         negatives = [place for place, sides in effects.items() if sides == {"negative"}]
         positives = [place for place, sides in effects.items() if "positive" in sides]
         if reading.prompt_input:

@@ -1,1 +1,1 @@
-"""Families, loading and the built-in models: what both sampling and training need."""
+"""Families, schedules and loading: what both sampling and training need."""

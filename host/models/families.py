@@ -2,9 +2,11 @@
 
 import re
 from dataclasses import dataclass, field, replace
+from pathlib import Path
 from typing import Any
 
-from ..builtin.demo import FOLDER
+from ..bootstrap import PACK
+from ..builtin.catalog import FAMILY_ROWS
 from .step_hook import takes_guidance
 
 
@@ -39,8 +41,10 @@ class Family:
 
     # Exceptions.
     takes_prompts: bool = True
-    own_prompts: str | None = None
-    """A file in the demo's folder, for a model that knows no other prompts."""
+    prompts: Path | None = None
+    """Its default list of prompts, for a model that cannot draw the general ones."""
+    takes_classes: bool = False
+    """Whether a prompt is one of a fixed set of names, and no free text."""
     fixed_resolution: bool = False
     embedder: str | None = None
     """Where released adapters add their step embedding, if that is not where it would be found."""
@@ -52,7 +56,7 @@ class Family:
     @property
     def two_prompts(self) -> list[str]:
         """Any that the model can read."""
-        return (FOLDER / self.own_prompts).read_text().splitlines()[:2] if self.own_prompts else ["a fox", "a boat"]
+        return self.prompts.read_text().splitlines()[:2] if self.prompts else ["a fox", "a boat"]
 
 
 def _row(name: str, configs: str, clip_type: str | None, slider: tuple[float, float, float], **more: Any) -> Family:
@@ -67,27 +71,8 @@ _SMALL: dict[str, Any] = {"batch_size": 4, "accumulation": 1, "rank": 24}
 _LARGE: dict[str, Any] = {"defaults": {"rank": 16}, "adds_in_place": True}
 _EDITS: dict[str, Any] = _LARGE | {"takes_references": True}
 _VIDEO: dict[str, Any] = {"frames": 33, "defaults": {"report_samples": 0}}
-_DEMO: dict[str, Any] = {
-    "resolution": 112,
-    "fixed_resolution": True,
-    "own_prompts": "prompts.txt",
-    "defaults": {
-        "aspect_buckets": False,
-        "batch_size": 32,
-        "accumulation": 1,
-        "rollout_reuse": 16,
-        "steps": 600,
-        "for_steps": (1, 2, 4, 8),
-        "saturation": 1,
-        "gradient_checkpointing": False,
-        "save_every": 200,
-        "preview_every": 0,
-        "report_samples": 64,
-    },
-}
-_CIFAR10: dict[str, Any] = {"resolution": 256, "fixed_resolution": True, "takes_prompts": False, "defaults": _SMALL}
-_CIFAR10_TEXT: dict[str, Any] = _CIFAR10 | {"takes_prompts": True, "own_prompts": "cifar10_text_prompts.txt"}
 _PAPER: dict[str, Any] = {"resolution": 256, "fixed_resolution": True, "embedder": "t_embedder", "defaults": _SMALL}
+_IMAGENET: dict[str, Any] = {"prompts": PACK / "demo/imagenet_classes.txt", "takes_classes": True}
 _KONTEXT = {"kontext": {"task": "edit", "usual_guidance": 2.5}}
 _QWEN_EDIT = {"edit": {"task": "edit"}, r"edit.*2[5-9][01]\d": {"edit_node": "TextEncodeQwenImageEditPlus"}}
 _QWEN: dict[str, Any] = _EDITS | {"linear_shift": True, "edit_node": "TextEncodeQwenImageEdit"}
@@ -110,12 +95,9 @@ FAMILIES = (
     _row("Anima", "Anima", None, (3, 4, 6), embedder="t_embedding_norm"),
     _row("Wan", "WAN21_T2V", "wan", (3, 6, 7), **_VIDEO, resolution=624),
     _row("Wan 2.2 5B", "WAN22_T2V", "wan", (3, 5, 7), **_VIDEO, resolution=960),
-    _row("Shortcut paper", "ShortcutPaper", None, (1, 1.5, 2), **_PAPER, own_prompts="imagenet_classes.txt"),
+    _row("Shortcut paper", "ShortcutPaper", None, (1, 1.5, 2), **_PAPER, **_IMAGENET),
     _row("Shortcut paper faces", "ShortcutPaperFaces", None, (1, 1, 1), **_PAPER, takes_prompts=False),
-    _row("cifar10", "Cifar10", None, (1, 1, 1), **_CIFAR10, embedder="temb.dense.1"),
-    _row("cifar10_text", "Cifar10Text", None, (3, 5, 7), **_CIFAR10_TEXT, embedder="temb.dense.1"),
-    _row("demo", "DemoDiT", None, (1, 2, 4), **_DEMO),
-    _row("demo UNet", "DemoUNet", None, (1, 2, 4), **_DEMO),
+    *(Family(**row) for row in FAMILY_ROWS),
 )
 
 

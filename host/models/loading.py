@@ -3,9 +3,7 @@
 import hashlib
 import os
 import re
-from collections.abc import Callable
 from pathlib import Path
-from typing import Any, NamedTuple
 
 import comfy.model_management
 import folder_paths
@@ -13,7 +11,7 @@ import torch
 
 from ...errors import FewStepError
 from ...files import read_metadata, tensor_names
-from ..builtin import cifar10, cifar10_text, demo
+from ..builtin import catalog
 
 SHARD = re.compile(r"\d{5}-of-(?!00001)\d{5}")
 WHOLE_FILE = "Use the release for ComfyUI, which is one file."
@@ -80,29 +78,10 @@ def unload_from_card() -> None:
     comfy.model_management.free_memory(ALL_BYTES, comfy.model_management.get_torch_device())
 
 
-class BuiltIn(NamedTuple):
-    """A model that no stock loader opens."""
-
-    name: str
-    path: Path | None
-    load: Callable[[], tuple[Any, Any, Any]]
-    """Gives its MODEL, CLIP and VAE."""
-
-
-def built_in(name: str, from_scratch: bool = False, precision: str | None = None) -> BuiltIn | None:
-    """By its name, or by the file that training a demo architecture from scratch wrote."""
+def built_in(name: str, from_scratch: bool = False, precision: str | None = None) -> catalog.BuiltIn | None:
+    """The model of this name or file, if it is one that no stock loader opens."""
     dtype = compute_dtype(precision)
-    if name == cifar10.NAME:
-        path = cifar10.download()
-        return BuiltIn(
-            name, path, lambda: (cifar10.load_cifar10(path, dtype), cifar10.Cifar10Clip(), cifar10.Cifar10Vae())
-        )
-    if name == cifar10_text.NAME:
-        path, parts = cifar10.download(), (cifar10_text.Cifar10TextClip(), cifar10.Cifar10Vae())
-        return BuiltIn(name, cifar10_text.WEIGHTS, lambda: (cifar10_text.load_cifar10_text(path, dtype), *parts))
-    if from_scratch and name in demo.ARCHITECTURES:
-        return BuiltIn(name, None, lambda: (demo.build_demo(name, dtype), demo.DemoClip(), demo.DemoVae()))
-    path = demo.WEIGHTS if name == "demo" else find_file("model", name, "checkpoints", "diffusion_models")
-    if is_gguf(path) or demo.ARCHITECTURE_KEY not in read_metadata(path):
-        return None
-    return BuiltIn(str(path), path, lambda: (demo.load_demo(path, dtype), demo.DemoClip(), demo.DemoVae()))
+    if found := catalog.by_name(name, dtype, from_scratch):
+        return found
+    path = find_file("model", name, "checkpoints", "diffusion_models")
+    return None if is_gguf(path) else catalog.by_file(path, dtype)

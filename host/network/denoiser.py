@@ -88,7 +88,7 @@ class ComfyDenoiser:
         self.embeddings = {role: StepEmbedding(self.survey.width).to(device) for role in roles}
         if isinstance(self.roles, LoraRoles):
             self.roles.add_to(network, outside, trained, config.rank, config.lora_layers, device)
-        if config.compile is True:
+        if config.compile:
             allow_compiled_forms(COMPILED_FORMS)
             self.blocks.compile()
 

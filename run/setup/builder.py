@@ -13,7 +13,7 @@ from comfy.model_management import get_torch_device
 from ...adapter_file import AdapterInfo, write_adapter
 from ...events import Progress, report
 from ...files import write_tensors
-from ...host.builtin import demo
+from ...host.builtin import catalog
 from ...host.capture.storing import restored
 from ...host.models.storage import is_quantised
 from ...host.network.backprop import differentiable_kernels
@@ -67,10 +67,9 @@ class Run:
 
     def write_model(self, path: Path) -> None:
         model = self.net.model
-        name = next((name for name, kind in demo.ARCHITECTURES.items() if kind is type(model.model_config)), None)
         with self.trainer.result():
             weights = {key: weight.half() for key, weight in model.diffusion_model.state_dict().items()}
-            write_tensors(path, weights, {demo.ARCHITECTURE_KEY: name} if name else {})
+            write_tensors(path, weights, catalog.file_metadata(model.model_config))
 
 
 @contextmanager

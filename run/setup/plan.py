@@ -8,7 +8,6 @@ import comfy.model_management
 import torch
 
 from ...errors import FewStepError
-from ...host.builtin import demo
 from ...host.capture.input_images import BLANK_SIDE
 from ...host.capture.shorthand import Source
 from ...host.capture.teacher import Teacher
@@ -16,10 +15,10 @@ from ...host.models.loading import compute_dtype, find_file
 from ...host.models.storage import is_quantised, needs_fp8
 from ...training.config import FREE_ON_RESUME, Config
 from ...training.contract import TeacherPath
-from ...training.data.sources import DEFAULT_PROMPTS
 from ...training.objectives.steps import StepSettings
 from ..storage.migration import meant_shift, model_digest
 from ..storage.saves import SavedRun, find_save, require_same
+from .prompt_defaults import prompt_defaults
 from .warm_start import init_defaults
 
 # A Flash update also trains a critic, and so costs about half as much again as Shortcut's.
@@ -104,8 +103,7 @@ def _defaults(teacher: Teacher, config: Config, saved: SavedRun) -> dict[str, An
     )
     if is_sized and not config.model_fields_set & SQUARE_KEYS and saved.identity.get("sizes") != []:
         defaults["sizes"] = [[max(16, side // 8 * 8) for side in teacher.size]]
-    if teacher.prompt_inputs:
-        defaults["data"] = str(demo.FOLDER / family.own_prompts if family.own_prompts else DEFAULT_PROMPTS)
+    defaults |= prompt_defaults(teacher, config, is_resumed=saved.path is not None)
     if not isinstance(config.objective, StepSettings):
         defaults.setdefault("steps", SLOW_RECIPE_STEPS)
     elif config.method == "flash":

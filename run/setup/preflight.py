@@ -14,7 +14,7 @@ import psutil
 
 from ...errors import FewStepError
 from ...files import METADATA, read_header
-from ...host.builtin import cifar10, cifar10_text, demo
+from ...host.builtin import catalog
 from ...host.capture.reading import MODEL_FILE, read_source
 from ...host.capture.shorthand import Source
 from ...host.models.loading import find_file
@@ -49,7 +49,7 @@ def _searches(config: Config, is_new: bool) -> Iterator[Callable[[], set[Path]]]
     for key, kinds in KINDS.items():
         value = getattr(config, key) if is_new or key != "init" else None
         for name in [value] if isinstance(value, str) else value or ():
-            if key != "model" or name not in ("demo", cifar10.NAME, cifar10_text.NAME, *demo.ARCHITECTURES):
+            if key != "model" or name not in catalog.NAMES:
                 yield partial(lambda *wanted: {find_file(*wanted)}, key, name, *kinds)
     yield from (partial(_require_data, key, name) for key in ("data", "validation") if (name := getattr(config, key)))
     if config.workflow:

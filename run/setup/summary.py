@@ -59,5 +59,7 @@ def announce(plan: Plan, dataset: Dataset, device: torch.device) -> None:
     kind = "prompts alone" if not dataset.has_images else "images" if dataset.reads_pictures else unread
     sizes = ", ".join(f"{len(items)} at {width}x{height}" for (width, height), items in dataset.buckets().items())
     log.info("  data: %s (%s)", kind, sizes)
+    for prompt in dataset.sample_captions():
+        log.info("  such as: %s", prompt[:300])
     place = f"{process_count()} {device.type} process(es)"
     log.info("  %d steps of %d images on %s in %s", config.steps, config.images_per_update, place, plan.dtype)

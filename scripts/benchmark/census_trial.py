@@ -35,6 +35,7 @@ LIMITS = {
 LIMITS |= dict.fromkeys(("longer_size", "largest_size"), WIDTH) | {"shorter_size": HEIGHT}
 # All else is at its default. The data is the pack's own prompts, beside the graph's own picture.
 SMALL_RUN = {"steps": 2, "batch_size": 1, "accumulation": 1, "rank": 4, "report_samples": 0, "precision": "fp32"}
+SMALL_RUN |= {"vary_aspect": False}
 
 
 class Sampling(NamedTuple):

@@ -38,6 +38,8 @@ def test_a_config_saved_on_windows_reads_as_meant(tmp_path, encoding):
         ("huber: -1", "huber: Input should be greater than or equal to 0"),
         ("targets: both", "targets: Input should be 'rollouts' or 'paper'"),
         ("from_scratch: true\ntargets: rollouts", "targets: from scratch there is no teacher"),
+        ("prompt_template: mychar", "write {prompt} where each training prompt goes"),
+        ("prompt_template: {prompt}, 8k", "or a prompt in single quotes"),
         ("lora: a", "Did you mean loras?"),
         ("height: 512", "Did you mean sizes?"),
         ("sample_prompts: a", "Did you mean data?"),
@@ -52,7 +54,7 @@ def test_a_config_saved_on_windows_reads_as_meant(tmp_path, encoding):
         ("preset: flash_sd15", "preset: flash_sd15 is for method flash"),
         ("preset: ../demo/quick", "preset: must be one of flash_pixart"),
         ('vae: "D:\\new\\vae.safetensors"', "Use single quotes"),
-        ('vae: "C:\\Users\\me"', "put a Windows path in single quotes"),
+        ('vae: "C:\\Users\\me"', "put a Windows path or a prompt in single quotes"),
         ("a: &x [1]\nb: *x", "alias"),
         ("guidance: " + "[" * 50_000, "nests deeper than the limit of 16"),
         ("#" * 300_000, "over the limit of 256 KB"),
@@ -92,6 +94,7 @@ def test_loras_and_sizes_in_each_form(tmp_path):
 def test_overrides():
     words = ["--batch-size", "8", "--guidance=[2, 5]", "--negative_prompt", "[ugly]: #1"]
     assert split_overrides(words) == {"batch_size": "8", "guidance": ["2", "5"], "negative_prompt": "[ugly]: #1"}
+    assert split_overrides(["--prompt-template", "{prompt}, 8k"]) == {"prompt_template": "{prompt}, 8k"}
     with pytest.raises(FewStepError, match="Expected --key value"):
         split_overrides(["--steps"])
 

@@ -1,16 +1,48 @@
 """Finds the positive prompts in a graph that ComfyUI ran, without its nodes, which may not be installed."""
 
+import re
+from collections.abc import Iterable
 from contextlib import suppress
+from pathlib import Path, PureWindowsPath
 from typing import Any
 
-from ...graph_file import Graph
+from ...errors import FewStepError
+from ...graph_file import Graph, read_graph
+from ...prompt_text import LORA_TAG
 from .text import MAX_CAPTION_BYTES, tidy
-from .wildcards import LORA_TAG
+
+SAVED_SUFFIXES = (".png", ".webp", ".mp4", ".webm", ".mkv")
+MOST_FILES_READ, MOST_GATHERED = 5000, 500
+# What a list of prompts would read as a choice, a wildcard or a comment.
+LIST_SYNTAX = re.compile(r"[{}]|__|(?<!\S)#")
 
 # Where text encoders hold their prompt, the fullest first.
 TEXT_INPUTS = ("populated_text", "text", "t5xxl", "text_g", "user_prompt", "prompt", "mt5xl", "clip_l", "text_l")
 HELD_VALUES = ("value", "text", "string", "prompt")
 MAX_LINKS = 256
+
+
+def gather_prompts(folder: Path, model_file_names: Iterable[str]) -> list[str]:
+    """The prompts of the newest pictures and videos below `folder` whose graph names one of these files.
+
+    Each comes once, newest first, as a line for a list of prompts. A file that cannot be read is passed over.
+    """
+    wanted = set(map(_file_name, model_file_names))
+    files = [path for path in folder.rglob("*") if path.suffix.lower() in SAVED_SUFFIXES and not path.is_symlink()]
+    files.sort(key=lambda path: path.stat().st_mtime, reverse=True)
+    prompts: dict[str, None] = {}
+    for path in files[:MOST_FILES_READ]:
+        with suppress(FewStepError):
+            graph = read_graph(path)
+            values = [value for node in graph.values() for value in node["inputs"].values()]
+            if any(isinstance(value, str) and _file_name(value) in wanted for value in values):
+                prompts |= dict.fromkeys(saved_prompts(graph))
+    return [LIST_SYNTAX.sub(r"\\\g<0>", prompt) for prompt in list(prompts)[:MOST_GATHERED]]
+
+
+def _file_name(name: str) -> str:
+    """The same in any folder and on any system."""
+    return PureWindowsPath(name).name.casefold()
 
 
 def saved_prompts(graph: Graph) -> list[str]:

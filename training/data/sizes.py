@@ -42,3 +42,12 @@ def size_for(shape: Size, resolution: int, by_aspect: bool) -> Size:
     if by_aspect and fits and 1 < max(shape) / min(shape) <= LONGEST_ASPECT:
         return width, height
     return bucket_for(shape, resolution, by_aspect)
+
+
+def other_shapes(size: Size) -> list[Size]:
+    """The two of portrait, square and landscape that `size` is not. Neither has more pixels than it."""
+    width, height = size
+    side = math.sqrt(width * height)
+    unit = _unit(round(side))
+    short, square, long = (max(1, int(side * scale / unit)) * unit for scale in ((2 / 3) ** 0.5, 1, 1.5**0.5))
+    return [(short, long), (long, short)] if width == height else [(square, square), (height, width)]

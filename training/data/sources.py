@@ -13,20 +13,21 @@ from . import names, tables
 from .images import open_undecoded
 from .paths import Paths
 from .samples import Blob, Findings, Sample, Size
-from .saved_prompts import saved_prompts
+from .saved_prompts import SAVED_SUFFIXES, saved_prompts
 from .text import MAX_CAPTION_BYTES, MAX_LIST_BYTES, decode, tidy
 from .wildcards import Wildcards, prompt_lines
 
 DEFAULT_PROMPTS = Path(__file__).resolve().with_name("default_prompts.txt")
 LIST_SUFFIXES = (".txt", ".caption")
-SAVED_SUFFIXES = (".png", ".webp", ".mp4", ".webm", ".mkv")
 
 
 class Scanner:
     """The caller vouches for `data` itself. All that it holds or names must lie in `confine_to`."""
 
-    def __init__(self, findings: Findings, confine_to: Path | None = None, output: Path | None = None) -> None:
-        self.findings, self.paths = findings, Paths(findings, confine_to, output)
+    def __init__(
+        self, findings: Findings, confine_to: Path | None = None, output: Path | None = None, as_format_3: bool = False
+    ) -> None:
+        self.findings, self.paths, self.as_format_3 = findings, Paths(findings, confine_to, output), as_format_3
         self._saved: set[tuple[str, Size | None]] = set()
 
     def scan(self, data: Path) -> Iterator[Sample]:
@@ -70,7 +71,7 @@ class Scanner:
 
     def _file(self, path: Path, root: Path) -> Iterator[Sample]:
         suffix = path.suffix.lower()
-        wildcards = Wildcards([path.parent, root, *filter(None, [self.paths.confine_to])], self.paths)
+        wildcards = Wildcards([path.parent, root, self.paths.confine_to or root], self.paths, self.as_format_3)
         with self.findings.blaming(path):
             if suffix == ".tar":
                 yield from self._shard(path)

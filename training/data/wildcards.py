@@ -10,6 +10,7 @@ from itertools import accumulate, chain, starmap
 from pathlib import Path
 
 from ...errors import FewStepError
+from ...prompt_text import LORA_TAG
 from .names import folded
 from .paths import Paths
 from .samples import BAD_FILE, Blob
@@ -24,9 +25,11 @@ MAX_WILDCARD_BYTES = 16 * 1024 * 1024
 COMMENT = re.compile(r"^\s*#(?!\d).*|\s#\s.*|(?<!\S)//.*|^\s*```\w*\s*$")
 # What ends a sample prompt of kohya's or Musubi's, or a prompt for Midjourney.
 OPTIONS = re.compile(r" --(?:[whdslngfivqc]|ss|fs|cn|ci|ar|no|seed|style|stylize|chaos|niji|sref) ")
+# A line for AUTOMATIC1111's script "Prompts from file or textbox".
+WEBUI_OPTION = re.compile(r"(?:^| )--(?:\w*prompt|steps|cfg_scale|sampler_\w+|width|height|batch_size|n_iter)[ =]")
+WEBUI_PROMPT = re.compile(r"""(?:^| )--prompt[ =](?:"(.*?)"|'(.*?)'|(.*?))(?= --\w|$)""")
 OPTIONS_NOTE = "Options such as --n and --w are left out of the prompts. The teacher's negative prompt and size apply."
 TOKEN = re.compile(r"(\\[{}|#]|\\__|[{}|]|(?<![^\W_])__(?:[^\W_]|\*/)(?:[\w ./*\\-]{0,200}?[^\s_])??__)")
-LORA_TAG = re.compile(r"<(?:lora|lyco|hypernet):[^<>]*>", re.IGNORECASE)
 COUNT_OR_WEIGHT = re.compile(r"[{|]\s*(?:[\d~@r-]+\$\$|[\d.]+::)|\$\{\w+=")
 
 
@@ -81,26 +84,40 @@ def prompt_lines(text: str) -> Iterator[tuple[int, str]]:
 class Wildcards:
     """Expands prompts. `__name__` is a line of `wildcards/name.txt` in the first of `folders` that has one."""
 
-    def __init__(self, folders: list[Path], paths: Paths) -> None:
+    def __init__(self, folders: list[Path], paths: Paths, as_format_3: bool = False) -> None:
+        """A saved run of formats 1 to 3 goes on only with the prompts that it began with."""
+        self.as_format_3 = as_format_3
         self.folders, self.paths = [folder for folder in folders if paths.allows(folder)], paths
         self._files: dict[str, Choice] = {}
         self._templates: list[tuple[str, Joined]] = []
 
     def add(self, prompt: str) -> list[str]:
         """The prompt, if it is just one. Others wait for `variants`, which counts them before it makes any."""
-        prompt, *options = OPTIONS.split(tidy(prompt), maxsplit=1)
-        if options and OPTIONS_NOTE not in self.paths.findings.notes:
+        line = tidy(prompt)
+        prompt = OPTIONS.split(line if self.as_format_3 else _without_webui_options(line))[0]
+        if prompt != line and OPTIONS_NOTE not in self.paths.findings.notes:
             self.paths.findings.notes.append(OPTIONS_NOTE)
         template = self._parse(prompt, 0)
         if template.count == 1:
-            return list(_variants(prompt, template))
+            return list(self._variants(prompt, template))
         self._templates.append((prompt, template))
         return []
 
     def variants(self) -> Iterator[str]:
         if sum(min(template.count, MAX_VARIANTS) - 1 for _, template in self._templates) > MAX_EXPANDED:
             raise FewStepError(f"its wildcards give more than the limit of {MAX_EXPANDED:,} prompts. Use fewer lines")
-        return chain.from_iterable(starmap(_variants, self._templates))
+        return chain.from_iterable(starmap(self._variants, self._templates))
+
+    def _variants(self, prompt: str, template: Joined) -> Iterator[str]:
+        """Every one, or a sample that depends on nothing but the prompt."""
+        numbers = set(range(template.count)) if template.count <= MAX_VARIANTS else set()
+        width, draws = template.count.bit_length() // 8 + 8, 0
+        # Formats 1 to 3 did not draw again after drawing the same variant twice.
+        while (draws if self.as_format_3 else len(numbers)) < min(template.count, MAX_VARIANTS):
+            bits = hashlib.shake_128(f"{draws} {prompt}".encode()).digest(width)
+            numbers.add(int.from_bytes(bits, "little") % template.count)
+            draws += 1
+        return filter(None, dict.fromkeys(tidy(template.variant(number)) for number in sorted(numbers)))
 
     def _parse(self, prompt: str, depth: int) -> Joined:
         if tag := LORA_TAG.search(prompt):
@@ -157,11 +174,9 @@ class Wildcards:
         return options
 
 
-def _variants(prompt: str, template: Joined) -> Iterator[str]:
-    """Every one, or a sample that depends on nothing but the prompt."""
-    numbers: range | list[int] = range(min(template.count, MAX_VARIANTS))
-    if template.count > MAX_VARIANTS:
-        width = template.count.bit_length() // 8 + 8
-        hashes = (hashlib.shake_128(f"{number} {prompt}".encode()).digest(width) for number in numbers)
-        numbers = [int.from_bytes(bits, "little") % template.count for bits in hashes]
-    return filter(None, dict.fromkeys(tidy(template.variant(number)) for number in numbers))
+def _without_webui_options(line: str) -> str:
+    if match := WEBUI_PROMPT.search(line):
+        return "".join(match.groups(""))
+    if prompt := WEBUI_OPTION.split(line)[0]:
+        return prompt
+    raise FewStepError("it has options but no prompt. Add --prompt, or remove the line")

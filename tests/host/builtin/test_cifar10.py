@@ -1,7 +1,9 @@
 """The real teacher. These tests skip where it cannot be downloaded."""
 
 from functools import partial
+from threading import Event
 
+import comfy.model_management
 import diffusers
 import pytest
 import torch
@@ -70,3 +72,16 @@ def test_a_failed_download_is_explained(monkeypatch, tmp_path):
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path))
     with pytest.raises(FewStepError, match="Could not download google/ddpm-cifar10-32"):
         cifar10.download()
+
+
+def test_cancel_ends_the_wait_for_a_stalled_download(monkeypatch):
+    released = Event()
+
+    def stalled(*_):
+        comfy.model_management.interrupt_current_processing()
+        released.wait(20)
+
+    monkeypatch.setattr("huggingface_hub.hf_hub_download", stalled)
+    with pytest.raises(comfy.model_management.InterruptProcessingException):
+        cifar10.download(file="absent")
+    released.set()

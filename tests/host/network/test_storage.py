@@ -263,7 +263,7 @@ def test_compiled_blocks_keep_roles_hooks_and_taps(make_training, compile_with):
     """Traced and differentiated as on a card. Only the making of kernels, which takes minutes on a CPU, is left out."""
     traced, aot_eager = [], torch._dynamo.lookup_backend("aot_eager")
     compile_with(lambda graph, inputs: traced.append(graph) or aot_eager(graph, inputs))
-    plain = gradients(make_training("wan", compile="auto"))
+    plain = gradients(make_training("wan"))
     assert not traced
     assert close(gradients(make_training("wan", compile=True, offload=0.5)), plain.cpu(), 1e-4)
     assert traced

@@ -10,7 +10,6 @@ from fewstep.files import read_tensors
 from fewstep.host.sampling.adapters import apply_adapter
 from fewstep.host.sampling.samplers import plan_for_adapter, run_sampler
 from fewstep.samplers.noise import Stream
-from fewstep.training.config_file import build_config
 from support import close, exported, in_trainer, jumble, prompt, stock_sample
 
 import nodes
@@ -63,9 +62,3 @@ def test_a_default_flash_adapter_is_a_plain_lora_and_refuses_longer_steps_than_i
         with pytest.raises(FewStepError, match="trained for 4 steps or more"):
             too_few()
     assert ksampler(model, "lcm", 2, denoise=0.5).isfinite().all()
-
-
-@pytest.mark.parametrize("key", ["rollout_window", "critic_lr_scale", "momentum"])
-def test_a_key_that_is_gone_says_to_delete_it(key):
-    with pytest.raises(FewStepError, match=f"{key}: .* Delete the key"):
-        build_config({"method": "flash", "model": "m", "output": "o", key: 1})

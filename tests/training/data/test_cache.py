@@ -1,6 +1,7 @@
 """The cache holds only sound encodings of what the run reads, and runs can share it."""
 
 import sqlite3
+from types import SimpleNamespace
 
 import pytest
 from checked_data import Encoder, checked
@@ -48,20 +49,17 @@ def test_the_cache_encodes_once_and_follows_changes(data, path):
     assert [encode(data, path), encode(data, path, "v2")] == [(1, 1), (3, 3)]
 
 
-def test_one_flipped_bit_in_any_entry_is_repaired(data, path):
+def test_a_damaged_entry_is_named_and_deleting_the_file_cures_it(data, path):
     dataset = with_images(data, path)
     dataset.encode()
-    digest, sound = dataset.digest(), entries(dataset)
+    sound = entries(dataset)
     with sqlite3.connect(path) as db:
-        for key, entry in db.execute("SELECT * FROM encoded").fetchall():
-            flipped = bytearray(entry)
-            flipped[-6] ^= 1
-            db.execute("UPDATE encoded SET tensors = ? WHERE key = ?", (flipped, key))
-    with pytest.raises(FewStepError, match="has a damaged entry. Run again"):
+        db.execute("UPDATE entries SET value = substr(value, 1, 20)")
+    with pytest.raises(FewStepError, match="cache.sqlite is damaged. Delete it"):
         entries(dataset)
+    path.unlink()
     assert encode(data, path) == (3, 3)
-    assert entries(dataset) == sound
-    assert with_images(data, path).digest() == digest
+    assert entries(with_images(data, path)) == sound
 
 
 def test_a_nan_names_its_image_and_is_not_kept(data, path):
@@ -86,16 +84,13 @@ def test_an_image_that_changes_after_the_check_is_named(data, change):
         dataset.encode()
 
 
-@pytest.mark.parametrize("write_after", [0, 10**9])
-def test_a_run_holds_no_lock_while_it_encodes(data, path, monkeypatch, write_after):
-    monkeypatch.setattr(cache, "WRITE_EVERY_BYTES", write_after)
-
+def test_a_run_holds_no_lock_while_it_encodes(data, path):
     def other_run():
         second.version += "+"
         second.encode()
 
     first, second = with_images(data, path, Encoder(before_each=other_run)), with_images(data, path)
-    second.db.execute("PRAGMA busy_timeout = 0")
+    second.cache.db.execute("PRAGMA busy_timeout = 0")
     first.encode()
     entries(first), other_run()
     assert encode(data, path) == encode(data, path, second.version) == (0, 0)
@@ -123,7 +118,7 @@ def test_the_disk_that_it_takes_is_told_beforehand(prompts, path, caplog):
 
 
 def test_data_that_will_not_fit_is_refused_early(prompts, path, monkeypatch):
-    monkeypatch.setattr(cache.Cache, "free_bytes", lambda _: 10**7)
+    monkeypatch.setattr("shutil.disk_usage", lambda _: SimpleNamespace(free=10**7))
     with pytest.raises(FewStepError, match="20.0MB, and the disk of .* has 10.0MB free"):
         checked(prompts, cache_at=path, encoder=(encoder := Encoder())).encode()
     assert encoder.calls["prompts"] <= 12

@@ -8,9 +8,11 @@ import re
 
 import pytest
 import torch
-from checked_data import captions, captions_in, checked
+from checked_data import Encoder, captions, captions_in, checked
 from data_folders import picture, write_clean
 from fewstep.errors import FewStepError
+from fewstep.training.data.dataset import Dataset
+from fewstep.training.data.saved_prompts import gather_prompts
 from fewstep.training.data.sources import DEFAULT_PROMPTS, Findings, Scanner
 from PIL import Image
 
@@ -37,6 +39,11 @@ def write(path, text):
         ("a.json", json.dumps({"prompts": PROMPTS})),
         ("a.csv", "Prompts\n" + "\n".join(PROMPTS)),
         ("a.txt", "a bag, red --n blurry --w 768\na coat --ar 2:3 --v 6\n" + PROMPTS[2]),
+        (
+            "a.txt",
+            """--prompt "a bag, red" --negative_prompt "coat"\n--steps 9 --prompt a coat --seed 1\n""" + PROMPTS[2],
+        ),
+        ("a.txt", f"a bag, red --negative_prompt coat\n--prompt=a coat\n--prompt '{PROMPTS[2]}' --cfg_scale 7"),
         (
             "captions_val2017.json",
             json.dumps(
@@ -132,10 +139,20 @@ def test_too_many_combinations_give_a_fair_sample_that_never_changes(tmp_path):
     assert checked(path).digest() == "1000 items, f248bf99ef423a80"
 
 
+def test_a_wildcard_just_over_the_limit_gives_the_limit_and_an_older_run_keeps_its_prompts(tmp_path):
+    write(tmp_path / "wildcards/things.txt", "\n".join(f"thing {number}" for number in range(1081)))
+    path = write(tmp_path / "a.txt", '__things__\n--prompt "bag"')
+    assert len(captions(path)) == 1001
+    older = Dataset(checked(path).config.model_copy(update={"prompt_template": None}), ":memory:", Encoder())
+    older.check()
+    assert older.digest() == "640 items, 5aed6b96ad28cdfe"
+
+
 @pytest.mark.parametrize(
     ("line", "message"),
     [
         ("a <lora:style:0.8>", "<lora:style:0.8> loads nothing"),
+        ("--negative_prompt coat", "options but no prompt"),
         ("__gone__", "__gone__ needs the file"),
         ("__gone/*__", "__gone/*__ needs the file"),
         ("a {bag|coat", "never closed"),
@@ -262,6 +279,43 @@ def test_an_output_folder_gives_each_prompt_once_at_its_shape(tmp_path):
     assert dataset.buckets() == {(832, 1216): range(1, 2), (1024, 1024): range(2, 3)}
     assert len(dataset.findings.skipped) == 5
     assert checked(tmp_path, task="upscale").has_images
+
+
+def test_gathering_gives_the_newest_prompts_of_one_model_as_a_list_reads_them(tmp_path):
+    odd = '{"a": "b|c"} __d__ #e # f {g|h}'
+    saved = [("XL\\Mine.safetensors", "a bag"), ("other.safetensors", "a hat"), ("mine.safetensors", odd)]
+    for number, (model, words) in enumerate([*saved, saved[0]]):
+        graph = SAMPLER | {"p": node("CLIPTextEncode", text=words), "c": node("Loader", ckpt_name=model)}
+        (folder := tmp_path / f"output/{number}").mkdir(parents=True)
+        save_as_comfyui(folder, graph)
+        os.utime(next(folder.iterdir()), (number, number))
+    write(tmp_path / "output/broken.png", "no picture")
+    lines = gather_prompts(tmp_path / "output", ["sdxl/mine.safetensors"])
+    assert len(lines) == 2 and lines[0] == "a bag"
+    assert captions(write(tmp_path / "list.txt", "\n".join(lines))) == ["a bag", odd]
+    assert gather_prompts(tmp_path / "absent", ["mine.safetensors"]) == []
+
+
+def test_the_template_goes_around_each_prompt_and_repeats_nothing(tmp_path):
+    path = write(tmp_path / "a.txt", "a {bag|coat}\nMyChar on a hill, 8k\nnot mychars")
+    assert captions(path, prompt_template="mychar, a photo of {prompt}, 8k") == [
+        "a photo of MyChar on a hill, 8k",
+        "mychar, a photo of a bag, 8k",
+        "mychar, a photo of a coat, 8k",
+        "mychar, a photo of not mychars, 8k",
+    ]
+
+
+@pytest.mark.parametrize(
+    ("own", "others"),
+    [((1024, 1024), [(832, 1216), (1216, 832)]), ((832, 1216), [(960, 960), (1216, 832)])],
+)
+def test_half_of_the_prompts_train_at_other_shapes(tmp_path, own, others):
+    path = write(tmp_path / "a.txt", "\n".join(map(str, range(40))))
+    dataset = checked(path, sizes=[own], vary_aspect=True)
+    assert {size: len(items) for size, items in dataset.buckets().items()} == {own: 20} | dict.fromkeys(others, 10)
+    assert all(dataset.inputs(number)[1] == size for size, items in dataset.buckets().items() for number in items)
+    assert dataset.digest() == checked(path, sizes=[own]).digest()
 
 
 def test_sizes_train_every_prompt_at_every_size(tmp_path):
