@@ -27,6 +27,7 @@ def parse_yaml(text: str, origin: str, top_key: Callable[[str], str] = str) -> A
         raise FewStepError(f"{origin} is over the limit of {MAX_CONFIG_BYTES // 1024} KB for a config.")
     try:
         depth = 0
+        # PyYAML takes minutes over deep nesting, and aliases can make a small file expand to gigabytes.
         for event in yaml.parse(text, yaml.BaseLoader):
             depth += isinstance(event, yaml.CollectionStartEvent) - isinstance(event, yaml.CollectionEndEvent)
             if depth > MAX_NESTING:

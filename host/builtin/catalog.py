@@ -12,6 +12,9 @@ from . import cifar10, cifar10_text, demo
 DEFAULT_MODEL = "demo"
 NAMES = (*demo.ARCHITECTURES, cifar10.NAME, cifar10_text.NAME)
 LOADER_NODE = "FewStepDemoLoader"
+SHIPPED_ADAPTERS = {
+    path.name: path for method in ("flash", "shortcut") for path in sorted(demo.FOLDER.glob(f"*_{method}.safetensors"))
+}
 
 _CIFAR10 = {
     "resolution": cifar10.PIXELS,
@@ -92,8 +95,3 @@ def file_metadata(model_config: Any) -> dict[str, str]:
 def chosen_on_loader(choice: Any) -> str:
     """The name of the model that the loader node's choice stands for."""
     return choice if choice in (cifar10.NAME, cifar10_text.NAME) else DEFAULT_MODEL
-
-
-def shipped_adapters() -> dict[str, Path]:
-    paths = (demo.FOLDER / f"{model}_{method}.safetensors" for model in NAMES for method in ("flash", "shortcut"))
-    return {path.name: path for path in paths if path.is_file()}

@@ -1,8 +1,10 @@
 """Turns a checkpoint of the Shortcut paper (arXiv 2410.12557), a pickle of Flax's weights, into safetensors."""
 
-import mmap
 from collections.abc import Callable
+from functools import reduce
+from operator import getitem
 from pathlib import Path
+from pickle import UnpicklingError
 
 import torch
 from torch import Tensor
@@ -74,20 +76,16 @@ def _converted(read: Callable[[str, int], Tensor], depth: int) -> dict[str, Tens
 
 
 def _read_checkpoint(checkpoint: Path, which: str) -> dict[str, Tensor]:
-    with checkpoint.open("rb") as opened, mmap.mmap(opened.fileno(), 0, access=mmap.ACCESS_READ) as file:
-        tree = read_pickle(file)["train_state"][which]
+    tree = read_pickle(checkpoint)["train_state"][which]
 
-        def read(path: str, axes: int) -> Tensor:
-            branch = tree
-            for name in path.split("/"):
-                branch = branch[name]
-            weight = torch.from_numpy(float_array(branch, file))
-            if not weight.isfinite().all():
-                raise ValueError(f"{path} has NaN or infinite values")
-            # A run on one machine saves every weight with an extra first axis.
-            return weight.view(weight.shape[-axes:])
+    def read(path: str, axes: int) -> Tensor:
+        weight = torch.from_numpy(float_array(reduce(getitem, path.split("/"), tree)))
+        if not weight.isfinite().all():
+            raise ValueError(f"{path} has NaN or infinite values")
+        # A run on one machine saves every weight with an extra first axis.
+        return weight.view(weight.shape[-axes:])
 
-        return _converted(read, sum(name.startswith("DiTBlock_") for name in tree))
+    return _converted(read, sum(name.startswith("DiTBlock_") for name in tree))
 
 
 def import_checkpoint(checkpoint: Path, output: Path, heads: int | None = None, use_ema: bool = True) -> None:
@@ -99,9 +97,9 @@ def import_checkpoint(checkpoint: Path, output: Path, heads: int | None = None, 
         weights = _read_checkpoint(checkpoint, "params_ema" if use_ema else "params")
     except OSError as error:
         raise FewStepError(f"Could not read {checkpoint}: {error.strerror}.") from error
-    except (ValueError, LookupError, TypeError, AttributeError, RuntimeError, OverflowError) as error:
+    except Exception as error:  # Unpickling a damaged file can raise anything.
         cause = str(error) if isinstance(error, ValueError) else f"it lacks the model's weights ({error})"
-        if any(words in cause for words in ("exhausted", "remain", "not enough data", "empty file", "maxsize")):
+        if isinstance(error, EOFError | UnpicklingError) or not checkpoint.stat().st_size:
             cause = "it is truncated, or claims more data than it holds"
         raise FewStepError(
             f"{checkpoint.name} is not a whole checkpoint of the Shortcut paper: {cause[:200]}. Download it again from "

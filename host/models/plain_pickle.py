@@ -1,106 +1,63 @@
-"""Reads a pickle of arrays and containers without unpickling it: nothing that the file names is imported or called."""
+"""Reads a pickle of arrays and containers. Nothing that the file names is imported or called."""
 
-import mmap
-import pickletools
-from dataclasses import dataclass
+import pickle
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-ARRAYS = {
-    *(f"numpy.{core}.multiarray._reconstruct" for core in ("core", "_core")),
-    "jax._src.array._reconstruct_array",
-}
-# The rest of what a checkpoint names: the parts of an array, Flax's dictionary and the optimiser's tuples.
-FROZEN_DICT = "flax.core.frozen_dict.FrozenDict"
-ADMITTED = ARRAYS | {
-    "numpy.ndarray",
-    "numpy.dtype",
-    *(f"numpy.{core}.multiarray.scalar" for core in ("core", "_core")),
-    FROZEN_DICT,
-    "optax._src.base.EmptyState",
-    "optax._src.transform.ScaleByAdamState",
-    "optax._src.transform.ScaleByScheduleState",
-}
-VALUES = {"BININT", "BININT1", "BININT2", "LONG1", "BINFLOAT", "SHORT_BINUNICODE", "BINUNICODE"}
-CONSTANTS = {"NONE": None, "NEWTRUE": True, "NEWFALSE": False, "EMPTY_TUPLE": ()}
-# The largest released checkpoint has about 40,000.
-MOST_OPERATIONS = 500_000
+ARRAY_LIBRARIES = ("numpy", "jax", "flax", "optax")
+MOST_BYTES_COPIED = 1 << 16
 
 
-@dataclass(eq=False, repr=False)
-class Named:
-    """Stands for a callable, or for what calling it would make."""
+class Recorded:
+    """Stands for any class or function that the file names, and only keeps what it is given."""
 
-    name: str
-    arguments: Any = ()
+    arguments: tuple[Any, ...]
     state: Any = None
 
+    def __new__(cls, *arguments: Any) -> "Recorded":
+        made = super().__new__(cls)
+        made.arguments = arguments
+        return made
 
-def _named(module: Any, name: Any) -> Named:
-    if not (isinstance(module, str) and isinstance(name, str)):
-        raise ValueError("a name is not text")
-    if (full := f"{module}.{name}") not in ADMITTED:
-        raise ValueError(f"it names {full[:80]!r}, and only arrays and containers are admitted. Nothing in it was run")
-    return Named(full)
-
-
-def _add_items(target: dict[str, Any], items: list[Any]) -> None:
-    if not isinstance(target, dict) or not all(isinstance(key, str) for key in items[::2]):
-        raise ValueError("a dictionary's keys are not text")
-    target.update(zip(items[::2], items[1::2], strict=True))
+    def __setstate__(self, state: Any) -> None:
+        self.state = state
 
 
-def read_pickle(file: mmap.mmap) -> Any:
-    """Bytes come as slices of `file`, so memory does not grow with it. A bad file raises ValueError or LookupError."""
-    stack: list[Any] = []
-    outer: list[list[Any]] = []
-    memo: dict[int, Any] = {}
-    for count, (operation, value, _) in enumerate(pickletools.genops(file)):  # type: ignore[arg-type]
-        if count > MOST_OPERATIONS:
-            raise ValueError("it is oversized, with far more objects than a checkpoint has")
-        match name := operation.name:
-            case "PROTO" | "FRAME" | "STOP":
-                pass
-            case "SHORT_BINBYTES" | "BINBYTES" | "BINBYTES8":
-                stack.append(slice(file.tell() - len(value or b""), file.tell()))
-            case _ if name in VALUES or name in CONSTANTS:
-                stack.append(CONSTANTS.get(name, value))
-            case "EMPTY_DICT" | "EMPTY_LIST":
-                stack.append({} if name == "EMPTY_DICT" else [])
-            case "MEMOIZE" | "BINPUT" | "LONG_BINPUT":
-                memo[len(memo) if value is None else value] = stack[-1]
-            case "BINGET" | "LONG_BINGET":
-                stack.append(memo[value or 0])
-            case "MARK":
-                outer.append(stack)
-                stack = []
-            case "TUPLE":
-                stack = [*outer.pop(), tuple(stack)]
-            case "TUPLE1" | "TUPLE2" | "TUPLE3":
-                stack[-int(name[-1]) :] = [tuple(stack[-int(name[-1]) :])]
-            case "APPEND" | "APPENDS" | "SETITEM" | "SETITEMS":
-                size = 1 if name == "APPEND" else 2
-                items, stack = (stack, outer.pop()) if name.endswith("S") else (stack[-size:], stack[:-size])
-                (list.extend if name.startswith("APPEND") else _add_items)(stack[-1], items)
-            case "GLOBAL":
-                stack.append(_named(*str(value).split(" ", 1)))
-            case "STACK_GLOBAL":
-                stack[-2:] = [_named(*stack[-2:])]
-            case "REDUCE" | "NEWOBJ":
-                maker, arguments = stack[-2:]
-                stack[-2:] = [arguments[0] if maker.name == FROZEN_DICT else Named(maker.name, arguments)]
-            case "BUILD":
-                state = stack.pop()
-                stack[-1].state = state
-            case _:
-                raise ValueError(f"it uses pickle's {name}, which no checkpoint does. Nothing in it was run")
-    return stack[-1]
+class _MappedFile:
+    """Gives a large array's bytes as a view of the file, since a checkpoint is 11 GB and a quarter of it is needed."""
+
+    def __init__(self, path: Path) -> None:
+        self.data, self.place = np.memmap(path, mode="r").data, 0
+
+    def read(self, count: int) -> bytes | memoryview:
+        start, self.place = self.place, self.place + count
+        if self.place > len(self.data):
+            raise EOFError
+        view = self.data[start : self.place]
+        return view if count > MOST_BYTES_COPIED else view.tobytes()
+
+    def readline(self) -> bytes:
+        line, _, _ = self.data[self.place : self.place + 200].tobytes().partition(b"\n")
+        return bytes(self.read(len(line) + 1))
 
 
-def float_array(array: Named, file: mmap.mmap) -> np.ndarray:
-    """A copy of one of the arrays that `read_pickle` found."""
-    _, shape, dtype, is_fortran, place = array.arguments[2] if array.name.startswith("jax") else array.state
-    if array.name not in ARRAYS or (dtype.arguments[0], dtype.state[1]) != ("f4", "<"):
+# Python's own unpickler: the one in C copies every array, and allocates whatever size a damaged file claims.
+class _Unpickler(pickle._Unpickler):
+    def find_class(self, module: str, name: str) -> Any:
+        if module.partition(".")[0] not in ARRAY_LIBRARIES:
+            raise ValueError(f"it names {module}.{name}, which is no array or container. Nothing in it was run")
+        return dict if name == "FrozenDict" else Recorded
+
+
+def read_pickle(path: Path) -> Any:
+    return _Unpickler(_MappedFile(path)).load()  # type: ignore[arg-type]
+
+
+def float_array(array: Recorded) -> np.ndarray:
+    """A copy of one of the arrays that `read_pickle` found. JAX passes NumPy's state as an argument."""
+    _, shape, dtype, is_fortran, data = array.state or array.arguments[2]
+    if (dtype.arguments[0], dtype.state[1]) != ("f4", "<"):
         raise ValueError("its weights are not 32-bit floats")
-    return np.frombuffer(file[place], "<f4").reshape(shape, order="F" if is_fortran else "C").copy()
+    return np.frombuffer(data, "<f4").reshape(shape, order="F" if is_fortran else "C").copy()

@@ -12,7 +12,7 @@ from ...adapter_file import EMBEDDING_PREFIX, AdapterInfo, read_adapter_info, re
 from ...errors import FewStepError
 from ...files import SNAPSHOTS_NAME
 from ...samplers.embedding import StepEmbedding
-from ..builtin import demo
+from ..builtin.catalog import SHIPPED_ADAPTERS
 from ..models.families import family_of
 from ..models.fingerprint import LENGTHS, matches
 from ..models.lora_keys import by_module, lora_patches
@@ -23,9 +23,6 @@ from .student import Student, loaded_adapter
 from .teacher_match import file_digest, require_same_prediction
 from .unmerged import take_unmerged
 
-SHIPPED_ADAPTERS = [
-    f"{model}_{method}.safetensors" for model in ("demo", "cifar10") for method in ("flash", "shortcut")
-]
 LOADERS = {
     "flash": ("a Flash adapter", "FewStep Flash Loader"),
     "shortcut": ("a Shortcut adapter", "FewStep Shortcut Patch"),
@@ -41,10 +38,6 @@ SHORTCUT_CANNOT_BE_SAVED = (
 )
 
 
-def _shipped() -> list[str]:
-    return [name for name in SHIPPED_ADAPTERS if (demo.FOLDER / name).is_file()]
-
-
 def _snapshots() -> dict[str, Path]:
     """Those of the runs in output/fewstep, also while they train."""
     paths = Path(folder_paths.get_output_directory()).glob(f"fewstep/*/{SNAPSHOTS_NAME}/*.safetensors")
@@ -55,15 +48,15 @@ def adapter_names() -> list[str]:
     loras = [
         name for name in folder_paths.get_filename_list("loras") if name.lower().endswith((".safetensors", ".sft"))
     ]
-    return list(dict.fromkeys([*loras, *_shipped(), *_snapshots()]))
+    return list(dict.fromkeys([*loras, *SHIPPED_ADAPTERS, *_snapshots()]))
 
 
 def adapter_path(name: str) -> Path:
     # Workflows saved on Windows name subfolders with backslashes.
     if found := folder_paths.get_full_path("loras", name.replace("\\", "/")):
         return Path(found)
-    if name in _shipped():
-        return demo.FOLDER / name
+    if shipped := SHIPPED_ADAPTERS.get(name):
+        return shipped
     if snapshot := _snapshots().get(name):
         return snapshot
     if name.startswith(f"{SNAPSHOTS_NAME}/"):
@@ -167,7 +160,7 @@ def _require_fits(patcher: Any, family: str, name: str, info: AdapterInfo, metho
         kind, loader = LOADERS[info.method]
         raise FewStepError(f"{name} is {kind}. Load it with {loader}.")
     cure = "Load the base model that it was trained on, or train an adapter for this one."
-    if (own := f"{family}_{method}.safetensors") in _shipped() and name != own:
+    if (own := f"{family}_{method}.safetensors") in SHIPPED_ADAPTERS and name != own:
         cure = f"The adapter for this model is {own}."
     if info.family != family:
         raise FewStepError(f"{name} was made for another base: {info.family}, and this model is {family}. {cure}")

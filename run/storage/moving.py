@@ -24,6 +24,14 @@ def _renamed(settings: dict[str, Any], keys: tuple[str, ...], rename: Callable[[
     return settings | {key: each(settings[key]) for key in keys if settings.get(key)}
 
 
+def _places_for_data(settings: dict[str, Any], folder: RunFolder) -> dict[str, Path]:
+    """Where the run's folder holds what each key names. Two lists in different folders may have one name."""
+    places = {key: folder.inputs / PureWindowsPath(settings[key]).name for key in DATA_KEYS if settings.get(key)}
+    if len({place.name.casefold() for place in places.values()}) < len(places):
+        places["validation"] = folder.inputs / f"validation_{places['validation'].name}"
+    return places
+
+
 def record_needs(folder: RunFolder, user_settings: dict[str, Any], files: dict[str, Path], packs: list[str]) -> None:
     """`files` and `packs` are the teacher's, and are listed for the user to read."""
     settings = {
@@ -31,9 +39,10 @@ def record_needs(folder: RunFolder, user_settings: dict[str, Any], files: dict[s
     }
     settings = _renamed(settings, MODEL_KEYS, lambda name: os.path.abspath(name) if os.path.isfile(name) else name)
     settings = _renamed(settings, DATA_KEYS, lambda name: os.path.abspath(os.path.expanduser(name)))
-    for path in (Path(settings[key]) for key in DATA_KEYS if settings.get(key)):
-        if path.is_file() and path.stat().st_size <= MAX_COPIED_BYTES and path.parent != folder.inputs.absolute():
-            folder.copy(path, folder.inputs / path.name)
+    for key, copy in _places_for_data(settings, folder).items():
+        path = Path(settings[key])
+        if path.is_file() and path.stat().st_size <= MAX_COPIED_BYTES and path != copy.absolute():
+            folder.copy(path, copy)
     if user_settings.get("workflow"):
         with folder.writing(graph := folder.graph) as scratch:
             scratch.write_text(json.dumps(read_graph(Path(user_settings["workflow"]).expanduser())))
@@ -51,12 +60,12 @@ def recorded_settings(path: Path) -> dict[str, Any]:
         path = PureWindowsPath(name)  # Reads either system's paths.
         return path.name if path.anchor and not os.path.exists(name) else name
 
-    def data_here(name: str) -> str:
-        return name if os.path.exists(name) else str(folder.inputs / PureWindowsPath(name).name)
-
     try:
         settings = json.loads(folder.needs.read_bytes())["settings"] | {"output": str(path)}
         settings = _renamed(settings, ("workflow",), lambda name: str(path / name))
-        return _renamed(_renamed(settings, MODEL_KEYS, model_here), DATA_KEYS, data_here)
+        for key, copy in _places_for_data(settings, folder).items():
+            if not os.path.exists(settings[key]):
+                settings[key] = str(copy)
+        return _renamed(settings, MODEL_KEYS, model_here)
     except (OSError, ValueError, LookupError, TypeError) as error:
         raise FewStepError(f"{path} holds no run that has started with this version. Name a config file.") from error

@@ -109,8 +109,6 @@ def skip_if_it_cannot_run(name, server):
 
 
 def shrink_cifar10(graph):
-    if not all((ROOT / "demo" / name).is_file() for name in SHIPPED_ADAPTERS):
-        pytest.skip("The cifar10 adapters are not in demo/")
     try:
         cifar10.download()
     except FewStepError as error:

@@ -3,6 +3,7 @@
 import io
 import struct
 import warnings
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -20,15 +21,6 @@ MAX_IMAGE_BYTES = 1 << 30
 PngImagePlugin.MAX_TEXT_CHUNK = PngImagePlugin.MAX_TEXT_MEMORY
 # Resizing makes a float picture overshoot a little.
 FLOAT_SLACK = 0.1
-TURNS = {
-    2: Image.Transpose.FLIP_LEFT_RIGHT,
-    3: Image.Transpose.ROTATE_180,
-    4: Image.Transpose.FLIP_TOP_BOTTOM,
-    5: Image.Transpose.TRANSPOSE,
-    6: Image.Transpose.ROTATE_270,
-    7: Image.Transpose.TRANSVERSE,
-    8: Image.Transpose.ROTATE_90,
-}
 FORMATS = ("PNG", "JPEG", "WEBP", "BMP", "TIFF", "GIF", "AVIF")
 TASK_COMPANIONS = {
     "text": (),
@@ -85,14 +77,14 @@ def _in_srgb(picture: Image.Image, profile: bytes) -> Image.Image:
 
 
 def _upright(picture: Image.Image) -> Image.Image:
-    """Not Pillow's exif_transpose, which writes all the EXIF data again and fails on any odd tag."""
     picture.load()
-    try:
-        turn = TURNS.get(picture.getexif().get(ExifTags.Base.Orientation, 1))
-    except (*BAD_FILE, TypeError, struct.error):
-        # Viewers ignore EXIF data that they cannot read.
-        return picture
-    return picture if turn is None else picture.transpose(turn)
+    # Viewers ignore EXIF data that they cannot read.
+    with suppress(*BAD_FILE, TypeError, struct.error):
+        # Pillow writes the EXIF data again after turning a picture, and would fail on any odd tag.
+        for tag in picture.getexif().keys() - {ExifTags.Base.Orientation}:
+            del picture.getexif()[tag]
+        ImageOps.exif_transpose(picture, in_place=True)
+    return picture
 
 
 def _float_greys(values: np.ndarray) -> np.ndarray:

@@ -11,6 +11,7 @@ import pickle
 import random
 
 import folder_paths
+import numpy as np
 import pytest
 import torch
 from fewstep.cli.main import main
@@ -19,6 +20,7 @@ from fewstep.files import read_tensors
 from fewstep.host.builtin import demo
 from fewstep.host.models.paper import PaperClip
 from fewstep.host.models.paper_import import import_checkpoint
+from fewstep.host.models.plain_pickle import float_array, read_pickle
 from fewstep.host.sampling.adapters import apply_adapter
 from fewstep.nodes.loaders import FewStepPaperLoader
 from fewstep.nodes.samplers import FewStepShortcutSampler
@@ -152,12 +154,19 @@ def test_a_truncated_or_oversized_pickle_gets_a_clear_error(imported):
     for size in (2**40, 2**64 - 1):
         with pytest.raises(FewStepError, match="claims more data than it holds"):
             imported(pickle.BINBYTES8 + size.to_bytes(8, "little") + b"abc.")
-    with pytest.raises(FewStepError, match="oversized"):
-        imported(pickle.dumps([0] * 600_000))
     with pytest.raises(FewStepError, match="lacks the model's weights"):
         imported(pickle.dumps({"train_state": {"params_ema": {}}}))
     with pytest.raises(FewStepError, match="16 wide. Give .* --heads"):
         imported(CHECKPOINT, None)
+
+
+@pytest.mark.parametrize("order", ["C", "F"])
+def test_a_large_array_stays_in_the_file_until_it_is_read(order, tmp_path):
+    array = np.asarray(np.random.default_rng(0).random((300, 200), np.float32), order=order)
+    (tmp_path / "checkpoint").write_bytes(pickle.dumps({"weight": array}, 4))
+    found = read_pickle(tmp_path / "checkpoint")["weight"]
+    assert isinstance(found.state[-1], memoryview)
+    assert np.array_equal(float_array(found), array)
 
 
 def test_a_damaged_pickle_raises_nothing_but_our_error(imported):
