@@ -56,7 +56,7 @@ def open_easel(arguments: Namespace, prompts_for: Callable[[Teacher], Sequence[s
     keys |= {} if arguments.workflow else {"task": "text", "frames": 1}
     teacher = Teacher(Source(**keys, guidance=(guidance, guidance) if guidance else None, negative_prompt=negative))
     if info and (note := missing_loras(teacher.patcher, info)):
-        log.warning("%s Add --lora NAME=STRENGTH.", note)
+        log.warning("%s Set it with --lora NAME=STRENGTH.", note)
     if info and info.negative_digest != digest(teacher.negative_prompt) and arguments.command == "eval":
         log.warning("The adapter was trained with another negative prompt. Give it as --negative-prompt.")
     captions, model = prompts_for(teacher), as_trained(teacher.patcher, info)

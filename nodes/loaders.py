@@ -1,19 +1,23 @@
 """The nodes that load the demo's and the paper's models, and the adapters."""
 
 import logging
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any, Literal
 
 import folder_paths
 from comfy_api.latest import io
 
+from ..adapter_file import AdapterInfo, digest
 from ..errors import FewStepError
 from ..host.builtin import catalog, cifar10, cifar10_text, demo
 from ..host.models.loading import built_in
 from ..host.sampling.adapters import adapter_names, adapter_path, apply_adapter, loaded_adapter
 from ..host.sampling.paper import load_paper_student
+from ..host.sampling.student import Student
 from ..host.sampling.teacher_match import missing_loras
-from .common import CATEGORY, show_text
+from .common import CATEGORY, show_note, show_text, texts_feeding
 
 
 class FewStepDemoLoader(io.ComfyNode):
@@ -75,6 +79,36 @@ class FewStepPaperLoader(io.ComfyNode):
         return io.NodeOutput(*load_paper_student(Path(path)))
 
 
+def _describe(loaded: Student, base: Any) -> str:
+    """The text under a loader. What the user must set comes first, since the node may show only a few lines."""
+    lines = []
+    if info := loaded.info:
+        if info.for_steps:
+            lines.append(f"steps: trained for {', '.join(map(str, info.for_steps))}")
+        if info.method == "shortcut":
+            lines.append("guidance {:g} to {:g}".format(*info.guidance))
+        if note := missing_loras(base, info):
+            lines.append(note)
+        if learnt := ", ".join(dict.fromkeys(info.distilled.values())):
+            lines.append(f"Has learnt {learnt}: take those nodes out. Patches of their kind are not applied again.")
+    if loaded.was_merged:
+        lines.append("Already merged into this checkpoint, so its weights are not added again")
+    elif loaded.pairs:
+        lines.append(f"All {loaded.modules} modules matched, and are kept apart from the quantised weights")
+    else:
+        lines.append(f"All {loaded.modules} modules matched")
+    return "\n".join(lines)
+
+
+def _show_notes(info: AdapterInfo | None, notes: list[str], ignores_negative: bool) -> None:
+    """Writes under the sampler node that is running. A teacher at cfg 1 read no negative prompt either."""
+    if info and ignores_negative and info.default_guidance > 1:
+        texts = texts_feeding("negative")
+        if texts and info.negative_digest not in map(digest, texts):
+            notes = [*notes, "This negative prompt does nothing: the one that was used in training is built in."]
+    show_note("\n".join(notes))
+
+
 class AdapterLoader(io.ComfyNode):
     method: Literal["flash", "shortcut"]
     title: str
@@ -102,7 +136,7 @@ class AdapterLoader(io.ComfyNode):
                     tooltip="A file in models/loras, a demo adapter, or the output of FewStep Train.",
                 ),
                 io.Float.Input(
-                    "strength", default=1.0, min=0.0, max=2.0, step=0.01, tooltip="1 is as trained, and 0 is the base."
+                    "strength", default=1.0, min=0.0, max=2.0, step=0.01, tooltip="1 is as trained. 0 adds no weights."
                 ),
                 *cls.own_inputs(),
                 io.Boolean.Input(
@@ -142,19 +176,8 @@ class AdapterLoader(io.ComfyNode):
         )
         loaded = loaded_adapter(patched)
         assert loaded is not None
-        text = f"All {loaded.modules} modules matched"
-        if loaded.was_merged:
-            text = "Already merged into this checkpoint, so its weights are not added again"
-        if loaded.pairs:
-            text += ", and are kept apart from the quantised weights"
-        if loaded.info and loaded.info.for_steps:
-            text += f"\nsteps: trained for {', '.join(map(str, loaded.info.for_steps))}"
-        if loaded.info and cls.method == "shortcut":
-            text += "\nguidance {:g} to {:g}".format(*loaded.info.guidance)
-        if loaded.info and (learnt := ", ".join(dict.fromkeys(loaded.info.distilled.values()))):
-            text += f"\nHas learnt {learnt}: take those nodes out. Patches of their kind are not applied again."
-        if loaded.info and (note := missing_loras(model, loaded.info)):
-            text += f"\n{note} Add Load LoRA before this node."
+        replace(loaded, show_notes=partial(_show_notes, loaded.info)).attach_to(patched)
+        text = _describe(loaded, model)
         logging.info("FewStep: %s: %s", adapter, text)
         show_text(adapter, text)
         return io.NodeOutput(patched)
@@ -173,5 +196,5 @@ class FewStepShortcutPatch(AdapterLoader):
 
     @classmethod
     def own_inputs(cls) -> list[io.Input]:
-        tooltip = "The teacher's CFG, for samplers and detailers that have no such input. 0 is as trained."
+        tooltip = "The teacher's CFG, for samplers that have no such input. 0 is FluxGuidance's, or else as trained."
         return [io.Float.Input("guidance", default=0.0, min=0.0, max=30.0, step=0.1, optional=True, tooltip=tooltip)]

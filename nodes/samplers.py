@@ -7,16 +7,8 @@ from comfy_api.latest import io
 from torch import Tensor
 
 from ..errors import FewStepError
-from ..host.sampling.rules import NEGATIVE_CURE, READS_NEGATIVE, leave_out_distilled
-from ..host.sampling.samplers import (
-    Latent,
-    Spacing,
-    plan_flash,
-    plan_for_adapter,
-    plan_shortcut,
-    run_sampler,
-    takes_jumps,
-)
+from ..host.sampling.rules import READS_NEGATIVE, leave_out_distilled
+from ..host.sampling.samplers import Latent, Spacing, plan_flash, plan_for_adapter, plan_shortcut, run_sampler
 from ..host.sampling.student import loaded_adapter
 from ..samplers.schedule import FINEST_STEPS
 from .common import CATEGORY
@@ -46,6 +38,11 @@ def _schedule_input() -> io.Input:
         optional=True,
         tooltip="For Flash: the adapter's trained points, diffusers' LCMScheduler, or the authors' for SD3.",
     )
+
+
+def _guidance_input(optional: bool) -> io.Input:
+    tooltip = "A Shortcut adapter's CFG, within the range that the patch node shows. 0 leaves it to that node."
+    return io.Float.Input("guidance", default=0.0, min=0.0, max=30.0, step=0.1, optional=optional, tooltip=tooltip)
 
 
 def _negative_input(also: str = "") -> io.Input:
@@ -83,7 +80,7 @@ def _require_negative_to_act(model: Any, negative: Any, cfg: float) -> None:
     if negative is None and patch_reads_it:
         raise FewStepError("A patch on this model reads the negative prompt. Connect one; its text may be empty.")
     if negative is not None and cfg == 1 and not patch_reads_it:
-        raise FewStepError(f"A negative prompt does nothing at cfg 1. Disconnect it. {NEGATIVE_CURE}")
+        raise FewStepError("A negative prompt does nothing at cfg 1: disconnect it, or train it into the adapter.")
 
 
 def _run(
@@ -91,10 +88,7 @@ def _run(
 ) -> io.NodeOutput:
     _require_negative_to_act(model, negative, cfg)
     if len(plan[1]) and plan[1][-1] > 0:
-        raise FewStepError(
-            "This adapter stops before the picture is done, and another model takes the rest. Sample it with KSampler "
-            "(Advanced), or with FewStep Custom Sampler."
-        )
+        raise FewStepError("This adapter stops before the picture is done: sample it with KSampler (Advanced).")
     callback = latent_preview.prepare_callback(model, max(0, len(plan[1]) - 1))
     return io.NodeOutput(run_sampler(model, plan, positive, latent, seed, negative, cfg, callback))
 
@@ -144,13 +138,7 @@ class FewStepShortcutSampler(io.ComfyNode):
         cls, model: Any, positive: Any, latent_image: Latent, seed: int, steps: int, denoise: float,
         negative: Any = None, cfg: float = 1.0,
     ) -> io.NodeOutput:  # fmt: skip
-        plan = plan_shortcut(model, steps, denoise)
-        if cfg != 1 and takes_jumps(model, plan[1]):
-            raise FewStepError(
-                f"cfg works only at the finest step size ({FINEST_STEPS} steps). In fewer, set cfg to 1 and "
-                f"disconnect any negative prompt, and set guidance on FewStep Shortcut Patch. {NEGATIVE_CURE}"
-            )
-        return _run(model, plan, positive, latent_image, seed, negative, cfg)
+        return _run(model, plan_shortcut(model, steps, denoise), positive, latent_image, seed, negative, cfg)
 
 
 class FewStepGuidedShortcutSampler(io.ComfyNode):
@@ -161,14 +149,7 @@ class FewStepGuidedShortcutSampler(io.ComfyNode):
             "FewStep Guided Shortcut Sampler",
             "Samples a Shortcut adapter with a guidance slider, at one model call per step.",
             "FewStep Shortcut Patch",
-            io.Float.Input(
-                "guidance",
-                default=0.0,
-                min=0.0,
-                max=30.0,
-                step=0.1,
-                tooltip="The teacher's CFG, within the range that the patch node shows. 0 is as trained.",
-            ),
+            _guidance_input(optional=False),
             _negative_input(),
         )
 
@@ -192,15 +173,7 @@ class FewStepCustomSampler(io.ComfyNode):
             inputs=[
                 io.Model.Input("model", tooltip="From a FewStep patch or loader. Give the guider the same."),
                 *_step_inputs(),
-                io.Float.Input(
-                    "guidance",
-                    default=0.0,
-                    min=0.0,
-                    max=30.0,
-                    step=0.1,
-                    optional=True,
-                    tooltip="For a Shortcut adapter. 0 is as trained.",
-                ),
+                _guidance_input(optional=True),
                 _schedule_input(),
             ],
             outputs=[

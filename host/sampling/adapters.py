@@ -1,5 +1,6 @@
 """Finds adapter files, checks them against the model, and patches a clone of it."""
 
+from functools import partial
 from operator import attrgetter
 from pathlib import Path
 from typing import Any, Literal, NoReturn
@@ -17,10 +18,10 @@ from ..models.families import family_of
 from ..models.fingerprint import LENGTHS, matches
 from ..models.lora_keys import by_module, lora_patches
 from ..models.model_schedule import shifted
-from .already_loaded import DoubleCheck, Probes, is_merged
+from .already_loaded import is_merged, require_alone
 from .rules import require_trained_guidance
 from .student import Student, loaded_adapter
-from .teacher_match import file_digest, require_same_prediction
+from .teacher_match import file_digest, patched_digests, require_same_prediction
 from .unmerged import take_unmerged
 
 LOADERS = {
@@ -39,7 +40,7 @@ SHORTCUT_CANNOT_BE_SAVED = (
 
 
 def _snapshots() -> dict[str, Path]:
-    """Those of the runs in output/fewstep, also while they train."""
+    """The snapshots of the runs in output/fewstep, by their names in a loader's list."""
     paths = Path(folder_paths.get_output_directory()).glob(f"fewstep/*/{SNAPSHOTS_NAME}/*.safetensors")
     return {f"{SNAPSHOTS_NAME}/{path.parent.parent.name}/{path.name}": path for path in sorted(paths)}
 
@@ -65,7 +66,7 @@ def adapter_path(name: str) -> Path:
 
 
 def as_trained(patcher: Any, info: AdapterInfo | None) -> Any:
-    """With the shift that the adapter's teacher had. `patcher` itself if there is none, or the user has set one."""
+    """The model with the shift that the adapter's teacher had, unless the user has set one."""
     if not info or info.shift is None or "model_sampling" in patcher.object_patches:
         return patcher
     clone = patcher.clone()
@@ -79,7 +80,7 @@ def apply_adapter(
 ) -> Any:  # fmt: skip
     family, info = family_of(patcher), read_adapter_info(path)
     if (earlier := loaded_adapter(patcher)) and not earlier.is_built_in:
-        raise FewStepError(f"This model already has {earlier.name}. Few-step adapters do not stack: remove one.")
+        raise FewStepError(f"{earlier.name} and {path.name} do not stack: remove one.")
     if info is None and method == "shortcut":
         raise FewStepError(
             f"{path.name} has no step-size embedding. If it is a Flash adapter, use FewStep Flash Loader."
@@ -98,8 +99,9 @@ def apply_adapter(
         raise FewStepError(f"{path.name} is a Shortcut adapter that lost its metadata. Use the file as it was trained.")
     patches = lora_patches(patcher, tensors, path)
     was_merged = info is not None and is_merged(patcher, patches, info.fingerprint)
-    double_check = DoubleCheck(path.name, info, file_digest(path), Probes.of(patcher, patches))
-    double_check.require_absent(patcher)
+    weights_digest = file_digest(path)
+    check_alone = partial(require_alone, name=path.name, info=info, weights_digest=weights_digest)
+    check_alone(patcher, own=0)
 
     patched, pairs = as_trained(patcher, info).clone(), {}
     if info is not None and strength and not (was_merged or always_merge):
@@ -124,7 +126,7 @@ def apply_adapter(
         embedding=step_embedding,
         guidance=guidance,
         pairs=pairs,
-        require_alone=double_check.watch(patched),
+        require_alone=partial(check_alone, own=sum(patched_digests(patched).get(weights_digest, ()))),
     ).attach_to(patched)
     return patched
 
@@ -143,7 +145,7 @@ def _step_embedding(patcher: Any, info: AdapterInfo, weights: dict[str, Tensor])
 
 
 def refuse_to_save(clone: Any, reason: str) -> None:
-    """Every node that saves a model asks its config to name the weights."""
+    """Hooks the config's naming of the weights, which every node that saves a model calls."""
 
     def refuse(*_: Any) -> NoReturn:
         raise FewStepError(reason)

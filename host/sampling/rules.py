@@ -5,26 +5,21 @@ from collections.abc import Callable
 from typing import Any
 
 import comfy.k_diffusion.sampling
-import torch
 from comfy.patcher_extension import WrappersMP
 from torch import Tensor
 
 from ...adapter_file import AdapterInfo
 from ...errors import FewStepError
-from ...samplers.schedule import FINEST_STEPS, Schedule
-from ..models.model_schedule import schedule_of
+from ...samplers.schedule import Schedule
 from ..models.step_hook import takes_guidance
-from .passes import OwnSampler
+from .passes import OwnSampler, Pass, end_positions, is_plain_model, span_positions
 
 STOCK_SAMPLERS = {"flash": "lcm", "shortcut": "euler"}
-NEGATIVE_CURE = (
-    "A negative prompt can be trained in, as negative_prompt. On SD1.5, SDXL and Flux, newer ComfyUI's Normalized "
-    "Attention Guidance also takes one."
-)
 # An empty latent must start at this share of the highest noise level or above.
 LEAST_START = 0.9
 # How far a sampling may go beyond the trained span, as a share of the schedule.
 SPAN_MARGIN = 0.1
+NEEDS_FULL_NOISE = "cannot fill an empty latent from part of the noise: set denoise to 1, or connect a picture."
 READS_NEGATIVE = "disable_cfg1_optimization"
 ATTENTION_PATCHES = "attn1_output_patch"
 
@@ -33,82 +28,63 @@ def uses_cfg(guider: Any) -> bool:
     return any(not math.isclose(getattr(guider, name, 1), 1) for name in ("cfg", "cfg1", "cfg2"))
 
 
-def span_positions(info: AdapterInfo | None, schedule: Schedule) -> list[float]:
-    return schedule.position(torch.tensor(info.span).double()).clamp(max=1).tolist() if info else [1.0, 0.0]
+def starts_from_noise(info: AdapterInfo | None, schedule: Schedule, sigmas: Tensor) -> bool:
+    """Whether these sigmas are meant for a whole picture, and not for a denoise well under 1."""
+    levels, top = schedule.path_of(sigmas), schedule.levels[-1]
+    if info and info.method == "flash":
+        top = info.placement.call_level(top, top)
+    first, second = schedule.position(levels[:2]).tolist()
+    # ddim_uniform starts just under a step below the top, and kl_optimal's single step starts at NaN.
+    return first + (first - second) > 1.0005 or not levels[0] < LEAST_START * top
 
 
-def problem_with(info: AdapterInfo, guider: Any, sampler: Any, sigmas: Tensor, latent: Tensor) -> str | None:
-    """The rest of a sentence that starts with the adapter's name."""
-    schedule = schedule_of(guider.inner_model.model_sampling)
-    levels = schedule.path_of(sigmas)
-    if info.method == "shortcut" and not schedule.jumps(levels).any():
+def problem_with(
+    info: AdapterInfo, schedule: Schedule, guider: Any, sampler: Any, sigmas: Tensor, is_empty: bool
+) -> str | None:
+    """Why the adapter cannot serve this pass, as the rest of a sentence that starts with its name."""
+    (high, low), (start, stop) = span_positions(info, schedule), end_positions(schedule, sigmas)
+    if is_empty and high < LEAST_START:
+        return "goes on from a picture or an earlier pass, and this latent is empty: connect one."
+    if is_empty and not starts_from_noise(info, schedule, sigmas):
+        return NEEDS_FULL_NOISE
+    if is_plain_model(info, schedule, sigmas):
         return None
-    if span_positions(info, schedule)[0] < LEAST_START and not latent.any():
-        return "was trained to go on from a picture or from an earlier pass, and this latent is empty. Connect one."
-    faults = ["at this cfg"] if uses_cfg(guider) else []
-    if not isinstance(sampler, OwnSampler):
-        # A single step to the end is the same in both.
-        names = STOCK_SAMPLERS.values() if len(levels) == 2 and levels[1] == 0 else [STOCK_SAMPLERS[info.method]]
-        allowed = [getattr(comfy.k_diffusion.sampling, f"sample_{name}") for name in names]
-        if getattr(sampler, "sampler_function", None) not in allowed:
-            faults.append("with this sampler")
-        top = schedule.levels[-1]
-        if info.method == "flash":
-            top = info.placement.call_level(top, top)
-        if levels[0] < LEAST_START * top and not latent.any():
-            faults.append("from an empty latent unless it starts at full noise, with denoise 1")
-    if not faults:
-        return _outside_span(info, schedule, levels)
-    problem = (
-        f"gives a wrong picture {', or '.join(faults)}. Set cfg to 1, the sampler to {STOCK_SAMPLERS[info.method]} "
-        f"and the scheduler to simple, with about 4 steps; or use FewStep {info.method.title()} Sampler. Its guidance "
-        "is built in"
-    )
-    if info.method == "shortcut":
-        problem += f": set it on FewStep Shortcut Patch. cfg works only at {FINEST_STEPS} steps"
-    return f"{problem}. {NEGATIVE_CURE}"
+    if not is_empty and not start > stop:
+        return "needs falling noise levels, and these do not fall: use the simple scheduler."
+    if start > high + SPAN_MARGIN:
+        return f"was trained from denoise {high:.2f} down: lower denoise, or start at {1 - high:.0%} of the steps."
+    if stop < low - SPAN_MARGIN:
+        return (
+            f"was trained for the first {1 - low:.0%} of the steps: end there in KSampler (Advanced), with "
+            "return_with_leftover_noise."
+        )
+    # A single step to the end is the same in both samplers.
+    names = STOCK_SAMPLERS.values() if len(sigmas) == 2 and stop == 0 else [STOCK_SAMPLERS[info.method]]
+    allowed = [getattr(comfy.k_diffusion.sampling, f"sample_{name}") for name in names]
+    cures = ["cfg to 1"] if uses_cfg(guider) else []
+    if not isinstance(sampler, OwnSampler) and getattr(sampler, "sampler_function", None) not in allowed:
+        cures.append(f"the sampler to {STOCK_SAMPLERS[info.method]}")
+    return f"would give a wrong picture: set {' and '.join(cures)}." if cures else None
 
 
-def too_few_steps(info: AdapterInfo, schedule: Schedule, stock_sigmas: Tensor) -> str | None:
-    """By the steps' mean size, so that a part of a sampling, or a lower denoise, may take fewer."""
-    high, low = span_positions(info, schedule)
-    first, last = schedule.position(schedule.path_of(stock_sigmas[[0, -1]])).tolist()
-    needed = min(info.for_steps, default=0) * min(1, (first - last) / (high - low))
-    if len(stock_sigmas) - 1 >= needed - 0.5:
+def too_few_steps(info: AdapterInfo, schedule: Schedule, this: Pass) -> str | None:
+    """Goes by the steps' mean size, so that a part of a sampling, or a lower denoise, may take fewer."""
+    (high, low), (start, stop) = span_positions(info, schedule), end_positions(schedule, this.even_sigmas)
+    needed = math.ceil(min(info.for_steps, default=0) * min(1, (start - stop) / (high - low)) - 0.501)
+    if len(this.sigmas) - 1 >= needed:
         return None
-    return (
-        f"was trained for {info.for_steps[0]} steps or more, and steps this long would give a blurred picture. Take "
-        f"{math.ceil(needed - 0.5)} or more here, or train an adapter with a lower for_steps."
-    )
-
-
-def _outside_span(info: AdapterInfo, schedule: Schedule, levels: Tensor) -> str | None:
-    (high, low), (first, last) = span_positions(info, schedule), schedule.position(levels[[0, -1]]).tolist()
-    if first > high + SPAN_MARGIN:
-        return (
-            f"was trained from denoise {high:.2f} down, and this sampling starts at {first:.2f}. Lower denoise to "
-            f"{high:.2f}, or in KSampler (Advanced) set start_at_step to {1 - high:.0%} of the steps."
-        )
-    if last < low - SPAN_MARGIN:
-        return (
-            f"was trained for the first {1 - low:.0%} of a sampling only. In KSampler (Advanced), set end_at_step to "
-            "that share of the steps and enable return_with_leftover_noise. Let the next model take the rest."
-        )
-    return None
+    return f"was trained for {info.for_steps[0]} steps or more: take {needed} or more in this pass."
 
 
 def require_trained_guidance(info: AdapterInfo, guidance: float) -> None:
     low, high = info.guidance
     if not low - 1e-6 <= guidance <= high + 1e-6:
         trained = f"only at {low:g}" if low == high else f"from {low:g} to {high:g}"
-        raise FewStepError(
-            f"guidance {guidance:g} is outside the trained range: this adapter was trained {trained}. "
-            "Stay within that, or set 0 on a FewStep node for the trained value."
-        )
+        raise FewStepError(f"guidance {guidance:g} is outside the trained range: this adapter was trained {trained}.")
 
 
 def guidance_for(info: AdapterInfo, chosen: float | None, guider: Any) -> float:
-    """What a Shortcut model is told. Under true CFG that is 1."""
+    """The guidance input of a Shortcut model: the chosen one, or else FluxGuidance's, or 1 under true CFG."""
     if chosen is None and takes_guidance(guider.inner_model):
         chosen = guider.conds.get("positive", [{}])[0].get("guidance")
     elif chosen is None and uses_cfg(guider):
@@ -124,20 +100,25 @@ def _has_nag(options: dict[str, Any]) -> bool:
 
 
 def leave_out_distilled(options: dict[str, Any], info: AdapterInfo) -> None:
-    """From a copy of a model's options. The negative pass that those patches asked for goes with them."""
-    if [options.pop(key) for key in info.distilled if key in options] and not _has_nag(options):
+    """Removes the patches that the adapter has learnt from a copy of a model's options, with their negative pass."""
+    learnt = info.distilled.keys() & options.keys()
+    for key in learnt:
+        del options[key]
+    if learnt and not _has_nag(options):
         options.pop(READS_NEGATIVE, None)
 
 
 def leave_out_cfg_override(guider: Any) -> None:
-    """That node raises cfg for some steps, unseen by `uses_cfg`. During a sampling these options are a copy."""
+    """CFG Override raises cfg for some steps, unseen by `uses_cfg`. During a sampling the options are a copy."""
+    if uses_cfg(guider):
+        return
     wrappers = guider.model_options["transformer_options"].get("wrappers", {}).get(WrappersMP.PREDICT_NOISE, {})
-    for key, listed in () if uses_cfg(guider) else wrappers.items():
+    for key, listed in wrappers.items():
         wrappers[key] = [each for each in listed if not getattr(each, "__qualname__", "").startswith("CFGOverride.")]
 
 
 def watching_the_negative(options: dict[str, Any], callback: Callable[..., None] | None) -> Callable[..., None] | None:
-    """NAG does nothing, with no word, unless the model calls it with both prompts. This stops after such a step."""
+    """Normalized Attention Guidance silently does nothing unless it sees both prompts, so this stops in that case."""
     if not _has_nag(options):
         return callback
     batches: list[set[int]] = []

@@ -3,106 +3,88 @@
 from collections.abc import Callable
 from typing import Any, Literal
 
-import comfy.k_diffusion.sampling
 import comfy.sample
-import comfy.samplers
 import comfy.utils
 import torch
+from comfy.patcher_extension import WrapperExecutor
 from torch import Tensor
 
 from ...errors import FewStepError
-from ...samplers.placement import Placement
-from ...samplers.schedule import Schedule, flash_positions
+from ...samplers.schedule import flash_positions
 from ..models.model_schedule import schedule_of
 from .adapters import LOADERS
-from .already_loaded import loaded_as_plain_loras
-from .passes import OwnSampler, sample_flash
-from .rules import require_trained_guidance, span_positions, watching_the_negative
+from .already_loaded import adapters_in_patches, require_alone
+from .passes import OwnSampler, Pass, sigmas_at, span_positions, trained_pass
+from .rules import NEEDS_FULL_NOISE, require_trained_guidance, starts_from_noise
 from .student import Student, loaded_adapter
+from .teacher_match import patched_digests
 
 Latent = dict[str, Any]
 Spacing = Literal["adapter", "diffusers", "authors_sd3"]
 
 
-def _require_method(patcher: Any, method: str) -> Student | None:
-    """None for a Flash LoRA that came through Load LoRA, as other trainers' and our own plain ones may."""
+def _student(patcher: Any, method: str) -> Student:
+    """The model's adapter. A Flash LoRA may also have come through Load LoRA, if its weights are all that it needs."""
     if adapter := loaded_adapter(patcher):
         if adapter.method != method:
             title = adapter.method.title()
             raise FewStepError(f"{adapter.name} is a {title} adapter. Sample it with FewStep {title} Sampler.")
         return adapter
-    found = loaded_as_plain_loras(patcher)
-    for name, info, _ in found:
+    for name, info, weights_digest in adapters_in_patches(patcher):
         if not method == info.method == "flash" or not info.is_plain_lora:
-            kind, loader = LOADERS[info.method]
-            raise FewStepError(
-                f"{name} is {kind}, and Load LoRA takes only its weights. Replace that node with {loader}, "
-                f"and sample with FewStep {info.method.title()} Sampler."
-            )
-    if len(found) > 1:
-        names = " and ".join(name for name, *_ in found)
-        raise FewStepError(f"This model has {names}. Few-step adapters do not stack: remove one Load LoRA node.")
+            raise FewStepError(f"{name} needs more than its weights: replace Load LoRA with {LOADERS[info.method][1]}.")
+        require_alone(patcher, name, info, weights_digest, own=max(patched_digests(patcher)[weights_digest] + [1]))
+        return Student(name=name, method="flash", info=info)
     if method == "shortcut":
         raise FewStepError("This model has no Shortcut adapter. Pass it through FewStep Shortcut Patch first.")
     if not patcher.patches:
         raise FewStepError(
-            "This model has no Flash adapter. Pass it through FewStep Flash Loader first. If the adapter is merged "
-            "into the checkpoint, set the loader's strength to 0."
+            "This model has no Flash adapter. Pass it through FewStep Flash Loader, at strength 0 if it is merged in."
         )
-    return None
+    return Student(name="This LoRA", method="flash", info=None)
 
 
 class MethodSampler(OwnSampler):
     """Checks the guider's model, which in a custom sampler may not be the one that it was planned for."""
 
-    def sample(self, guider: Any, sigmas: Tensor, extra_args: dict[str, Any], callback: Any, *rest: Any) -> Tensor:
-        if not _require_method(guider.model_patcher, "flash" if self.sampler_function is sample_flash else "shortcut"):
-            callback = watching_the_negative(extra_args["model_options"], callback)
-        return super().sample(guider, sigmas, extra_args, callback, *rest)
+    def sample(
+        self, guider: Any, sigmas: Tensor, extra_args: dict[str, Any], callback: Any, noise: Tensor, latent: Tensor,
+        *rest: Any,
+    ) -> Tensor:  # fmt: skip
+        student, schedule = _student(guider.model_patcher, self.method), schedule_of(guider.inner_model.model_sampling)
+        # Another trainer's LoRA may need any sigmas, so only those that come from our denoise are checked.
+        is_checked = student.info is None and float(sigmas[0]) in self.even_sigma_of
+        if is_checked and not latent.any() and not starts_from_noise(None, schedule, sigmas):
+            raise FewStepError(f"{student.name} {NEEDS_FULL_NOISE}")
+        # Load LoRA attaches no wrapper to the model, so its adapter gets one here.
+        wrappers = [] if loaded_adapter(guider.model_patcher) else [student.sample]
+        executor = WrapperExecutor.new_class_executor(super().sample, self, wrappers)
+        return executor.execute(guider, sigmas, extra_args, callback, noise, latent, *rest)
 
 
-def _schedule(patcher: Any) -> Schedule:
-    return schedule_of(patcher.get_model_object("model_sampling"))
-
-
-def _sigmas(schedule: Schedule, positions: Tensor) -> Tensor:
-    return schedule.to_sigma(schedule.level(positions)).float() if positions[0] > positions[-1] else torch.empty(0)
-
-
-def takes_jumps(patcher: Any, sigmas: Tensor) -> bool:
-    """Whether any step is wider than the finest, at which a Shortcut model is its teacher."""
-    schedule = _schedule(patcher)
-    return bool(schedule.jumps(schedule.path_of(sigmas)).any())
-
-
-def _trained_steps(
-    schedule: Schedule, adapter: Student | None, steps: int, denoise: float
-) -> tuple[Tensor, dict[float, float]]:
-    """The sigmas, within the adapter's span, and for each the one that an even scheduler has in its place."""
-    high, low = span_positions(adapter.info if adapter else None, schedule)
-    start = max(low, min(high, denoise))
-    trained, even = (
-        _sigmas(schedule, low + placement.positions(steps, start - low))
-        for placement in (adapter.placement if adapter else Placement(), Placement())
-    )
-    return trained, dict(zip(trained.tolist(), even.tolist(), strict=True))
+def _plan(
+    patcher: Any, method: str, steps: int, denoise: float, guidance: float | None, spacing: Spacing
+) -> tuple[Any, Tensor]:
+    info, schedule = _student(patcher, method).info, schedule_of(patcher.get_model_object("model_sampling"))
+    if guidance is not None and info:
+        require_trained_guidance(info, guidance)
+    high, low = span_positions(info, schedule)
+    if denoise <= low:
+        planned = Pass(torch.empty(0), torch.empty(0))
+    elif spacing == "adapter":
+        planned = trained_pass(info, schedule, steps, min(high, denoise), low)
+    else:
+        sigmas = sigmas_at(schedule, flash_positions(schedule, spacing, steps, denoise))
+        planned = Pass(sigmas, sigmas)
+    return MethodSampler(method, planned, guidance), planned.sigmas
 
 
 def plan_shortcut(patcher: Any, steps: int, denoise: float = 1.0, guidance: float | None = None) -> tuple[Any, Tensor]:
-    """A jump is an Euler step. The student reads its size from the sigmas, and the guidance from the sampler."""
-    adapter = _require_method(patcher, "shortcut")
-    if guidance is not None and adapter and adapter.info:
-        require_trained_guidance(adapter.info, guidance)
-    sigmas, stock = _trained_steps(_schedule(patcher), adapter, steps, denoise)
-    return MethodSampler(comfy.k_diffusion.sampling.sample_euler, stock, guidance), sigmas
+    return _plan(patcher, "shortcut", steps, denoise, guidance, "adapter")
 
 
 def plan_flash(patcher: Any, steps: int, denoise: float = 1.0, spacing: Spacing = "adapter") -> tuple[Any, Tensor]:
-    schedule = _schedule(patcher)
-    sigmas, stock = _trained_steps(schedule, _require_method(patcher, "flash"), steps, denoise)
-    if spacing != "adapter":
-        sigmas, stock = _sigmas(schedule, flash_positions(schedule, spacing, steps, denoise)), {}
-    return MethodSampler(sample_flash, stock), sigmas
+    return _plan(patcher, "flash", steps, denoise, None, spacing)
 
 
 def plan_for_adapter(
@@ -110,17 +92,12 @@ def plan_for_adapter(
 ) -> tuple[Any, Tensor]:
     adapter = loaded_adapter(patcher)
     if adapter is None:
-        raise FewStepError(
-            "This model has no adapter. Pass it through FewStep Shortcut Patch or Flash Loader, in place of any "
-            "Load LoRA that holds the adapter."
-        )
-    if adapter.method == "shortcut":
-        if spacing != "adapter":
-            raise FewStepError(f"The {spacing} schedule is for Flash adapters. Set schedule to adapter.")
-        return plan_shortcut(patcher, steps, denoise, guidance)
-    if guidance is not None:
+        raise FewStepError("This model has no adapter. Pass it through FewStep Shortcut Patch or Flash Loader.")
+    if adapter.method == "shortcut" and spacing != "adapter":
+        raise FewStepError(f"The {spacing} schedule is for Flash adapters. Set schedule to adapter.")
+    if adapter.method == "flash" and guidance is not None:
         raise FewStepError(f"{adapter.name} is a Flash adapter, whose guidance is built in. Leave guidance unset (0).")
-    return plan_flash(patcher, steps, denoise, spacing)
+    return _plan(patcher, adapter.method, steps, denoise, guidance, spacing)
 
 
 @torch.no_grad()

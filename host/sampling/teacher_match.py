@@ -1,10 +1,12 @@
 """Compares a model with what an adapter records of its teacher: the prediction type and the LoRAs."""
 
 import re
-from collections import defaultdict
 from collections.abc import Mapping
+from itertools import chain
 from pathlib import Path, PureWindowsPath
 from typing import Any
+from uuid import UUID
+from weakref import WeakKeyDictionary
 
 import folder_paths
 from torch import Tensor
@@ -44,14 +46,31 @@ def file_digest(path: Path) -> str | None:
     return next((_weights_digest(each) for each in matrices if each.flatten()[:DIGESTED_VALUES].any()), None)
 
 
+def _matrices(patches: list[Any]) -> list[tuple[Tensor, float]]:
+    """The LoRA matrices among one weight's patches, each with the strength at which it acts in the end."""
+    found: list[tuple[Tensor, float]] = []
+    for strength, patch, kept, *_ in patches:
+        if isinstance(patch, list):
+            # A merge node's patch is another model's weight, followed by that model's own patches.
+            added = _matrices(patch[1:])
+        else:
+            added = [(each, 1.0) for each in getattr(patch, "weights", ()) if getattr(each, "ndim", 0) > 1]
+        found = [(each, kept * share) for each, share in found] + [(each, strength * share) for each, share in added]
+    return found
+
+
+_digests_by_patches: WeakKeyDictionary[UUID, dict[str | None, list[float]]] = WeakKeyDictionary()
+
+
 def patched_digests(patcher: Any) -> dict[str | None, list[float]]:
-    """The strengths at which each matrix is among the model's patches, which keep their tensors but no name."""
-    found: dict[str | None, list[float]] = defaultdict(list)
-    for strength, patch, *_ in (patch for patches in patcher.patches.values() for patch in patches):
-        for weight in getattr(patch, "weights", ()) if strength else ():
-            if isinstance(weight, Tensor) and weight.ndim > 1:
-                found[_weights_digest(weight)].append(round(strength, 2))
-    return dict(found)
+    """The strengths of each LoRA matrix in the model, by its digest. ComfyUI's patches keep no file name."""
+    if patcher.patches_uuid not in _digests_by_patches:
+        found: dict[str | None, list[float]] = {}
+        for matrix, strength in chain.from_iterable(map(_matrices, patcher.patches.values())):
+            if strength:
+                found.setdefault(_weights_digest(matrix), []).append(round(strength, 2))
+        _digests_by_patches[patcher.patches_uuid] = found
+    return _digests_by_patches[patcher.patches_uuid]
 
 
 def name_digest(name: str) -> str:
@@ -80,15 +99,15 @@ def describe_loras(strengths: Mapping[str, float]) -> tuple[TeacherLora, ...]:
 
 
 def missing_loras(patcher: Any, info: AdapterInfo) -> str | None:
-    """A note, since a LoRA may be merged into the checkpoint or come later."""
-    present, missing = patched_digests(patcher) if info.loras else {}, []
+    """Names the teacher's LoRAs that differ here. It is no error, since one may be merged in or added later."""
+    present, notes = patched_digests(patcher), []
     for lora in info.loras:
         name, local_digest = _local(lora.name_digest)
         wanted = lora.weights_digest or local_digest
         # Without a digest only the strength can be compared.
-        strengths = present.get(wanted, []) if wanted else [each for listed in present.values() for each in listed]
+        strengths = present.get(wanted, []) if wanted else list(chain.from_iterable(present.values()))
         if lora.strength and round(lora.strength, 2) not in (*strengths, round(sum(strengths), 2)):
-            missing.append(f"{name or lora.name or 'a LoRA that is not in models/loras'} at {lora.strength:g}")
-    if not missing:
-        return None
-    return f"Trained with {', '.join(missing)}, which the model here lacks."
+            found = f"here {sum(strengths):g}" if wanted and strengths else "which is not loaded up to here"
+            name = name or lora.name or "a LoRA that is not in models/loras"
+            notes.append(f"Trained with {name} at {lora.strength:g}, {found}.")
+    return " ".join(notes) or None

@@ -162,6 +162,30 @@ def test_progress_previews_and_cancel(server, kind):
     assert server.images(sampler(kind, seed=78), VAE).std() > 10
 
 
+def notes_on_the_sampler(server, latent):
+    """The texts that the server sends for the KSampler of this graph."""
+    graph = Node("PreviewImage", images=Node("VAEDecode", vae=VAE, samples=latent)).graph()
+    [key] = [key for key, node in graph.items() if node["class_type"] == "KSampler"]
+    head, notes = (3).to_bytes(4, "big") + len(key).to_bytes(4, "big") + key.encode(), []
+    with contextlib.closing(
+        websocket.create_connection(f"{server.url.replace('http', 'ws')}/ws?clientId=n", 60)
+    ) as socket:
+        server.queue(graph, "n")
+        while not isinstance(message := socket.recv(), str) or "execution_success" not in message:
+            if isinstance(message, bytes) and message.startswith(head):
+                notes.append(message.removeprefix(head).decode())
+    return notes
+
+
+def test_a_sampler_says_which_of_its_settings_the_adapter_does_not_follow(server):
+    def notes(**inputs):
+        return notes_on_the_sampler(server, ksampler(model=FLASH, sampler_name="lcm", seed=41, **inputs))
+
+    assert "This negative prompt does nothing" in notes(negative=text("coat"))[-1]
+    assert notes() == [""]
+    assert "steps, not 20" in notes(steps=20)[-1]
+
+
 def patch_with(name, loader="FewStepShortcutPatch", model=DEMO):
     return Node(loader, model=model, adapter=name, strength=1.0)
 
@@ -177,11 +201,11 @@ BAD_GRAPHS = {
     "outside the trained range: this adapter was trained from 1 to 4": sampler(
         "FewStepGuidedShortcutSampler", guidance=4.5
     ),
-    "only at the finest step size": sampler(cfg=2.0, negative=text("")),
-    "Set cfg to 1": ksampler(model=SHORTCUT, cfg=8.0),
+    "picture: set cfg to 1": sampler(cfg=2.0, negative=text("")),
+    "set cfg to 1": ksampler(model=SHORTCUT, cfg=8.0),
     "does nothing at cfg 1": sampler(negative=text("bag")),
     "needs a negative prompt": sampler(cfg=2.0, steps=128),
-    "with this sampler. Set cfg to 1, the sampler to euler": ksampler(model=SHORTCUT, sampler_name="dpmpp_2m"),
+    "set the sampler to euler": ksampler(model=SHORTCUT, sampler_name="dpmpp_2m"),
     "do not stack": sampler(model=patch_with("demo_shortcut.safetensors", model=FLASH)),
     "another base: demo, and this model is SD3": sampler(
         model=patch_with("demo_shortcut.safetensors", model=Node("TinyLoader", name="sd3", control="control_net"))

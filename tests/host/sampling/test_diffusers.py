@@ -6,6 +6,7 @@ import json
 import comfy.sd
 import comfy.utils
 import diffusers
+import folder_paths
 import peft
 import pytest
 import tiny
@@ -314,7 +315,7 @@ def load_in_pipeline(name, network, path):
 
 @pytest.mark.parametrize("layers", ["", "attn"], ids=["all", "attention"])
 @pytest.mark.parametrize("name", PIPELINES)
-def test_an_export_gives_our_output_in_diffusers_and_in_the_stock_loader(name, layers, tmp_path):
+def test_an_export_gives_our_output_in_diffusers_and_in_the_stock_loader(name, layers, tmp_path, monkeypatch):
     ours, theirs = twins(name)
     path = flash_adapter(ours, tmp_path / "adapter.safetensors", layers)
     x, timestep = stock_noise((1, ours.model.latent_format.latent_channels, 8, 8)), 999 + (name in ("sd3", "flux"))
@@ -326,7 +327,9 @@ def test_an_export_gives_our_output_in_diffusers_and_in_the_stock_loader(name, l
         assert close(our_output(apply_adapter(ours, file, 1, "flash"), x), expected, 2e-4)
     assert all(key.startswith("lora_unet_") for key in load_file(files["kohya"]))
     stock = comfy.sd.load_lora_for_models(ours, None, load_file(files["kohya"]), 1, 0)[0]
-    with pytest.raises(FewStepError, match="already in this model"):
+    with monkeypatch.context() as patch, pytest.raises(FewStepError, match="in this model twice|do not stack"):
+        patch.setitem(folder_paths.folder_names_and_paths, "loras", ([str(tmp_path)], {".safetensors"}))
+        patch.setattr(folder_paths, "filename_list_cache", {})
         apply_adapter(stock, files["diffusers"], 1, "flash")
     result = samplers.run_sampler(stock, samplers.plan_flash(stock, 1), prompt(), {"samples": 0 * x}, 0)["samples"]
     assert close(result, through_nodes(apply_adapter(ours, path, 1, "flash"), x.shape, 1), 1e-5)

@@ -1,5 +1,6 @@
 """What an adapter that was trained for some step counts does in ComfyUI's own nodes."""
 
+import comfy.k_diffusion.sampling
 import comfy.sd
 import pytest
 import tiny
@@ -47,7 +48,11 @@ def test_stock_euler_takes_the_trainers_own_steps_with_their_corrections(name, m
     assert again.trainer.corrections == read_adapter_info(path).corrections
 
 
-def test_a_default_flash_adapter_is_a_plain_lora_and_refuses_longer_steps_than_it_learnt(make_training, tmp_path):
+def test_a_default_flash_adapter_is_a_plain_lora_and_refuses_longer_steps_than_it_learnt(
+    make_training, tmp_path, monkeypatch
+):
+    # On a CPU, v0.3.75's `lcm` would repeat the starting noise, which only our loader prevents.
+    monkeypatch.setattr(comfy.k_diffusion.sampling, "default_noise_sampler", lambda x, **_: lambda *_: x.flip(2).sign())
     path, base = exported(jumbled(make_training("sd15", method="flash")), tmp_path), tiny.build("sd15")
     assert read_adapter_info(path).is_plain_lora
     plain = ksampler(comfy.sd.load_lora_for_models(base, None, read_tensors(path), 1, 0)[0], "lcm", 4)

@@ -1,5 +1,6 @@
 """A sampling that is split over several nodes, and windows that cover a part of it."""
 
+from functools import partial
 from itertools import pairwise
 
 import comfy.sample
@@ -8,13 +9,11 @@ import pytest
 import tiny
 import torch
 from fewstep.errors import FewStepError
-from fewstep.host.models.model_schedule import schedule_of
-from fewstep.host.sampling import passes
-from fewstep.host.sampling.adapters import apply_adapter
+from fewstep.host.builtin import cifar10
+from fewstep.host.sampling.adapters import adapter_path, apply_adapter
 from fewstep.host.sampling.samplers import plan_for_adapter, run_sampler
 from fewstep.nodes.samplers import FewStepFlashSampler
 from fewstep.samplers.corrections import Corrections
-from fewstep.samplers.placement import Placement
 from random_adapters import LOWERED, random_adapter
 from support import close, prompt, stock_noise
 
@@ -45,30 +44,42 @@ def advanced(model, sampler, latent=EMPTY, steps=4, start=0, end=100, positive=N
     )[0]["samples"]  # fmt: skip
 
 
-@each_method
-@pytest.mark.parametrize("name", ["sd15", "sd3"])
-def test_any_split_gives_the_picture_of_one_pass(name, method, student):
-    model = student(name, method)
-    for steps, cuts in ((4, [1]), (4, [2]), (4, [3]), (4, [1, 2, 3]), (2, [1]), (3, [2]), (7, [2, 5])):
+def test_a_split_on_a_flow_model_gives_the_picture_of_one_pass(student):
+    model = student("sd3", "shortcut")
+    for steps, cuts in ((4, [1]), (4, [3]), (4, [1, 2, 3]), (2, [1]), (8, [2, 5])):
         latent = EMPTY
         for start, end in pairwise([0, *cuts, steps]):
-            latent = advanced(model, SAMPLERS[method], latent, steps, start, end)
-        assert close(latent, advanced(model, SAMPLERS[method], steps=steps), 1e-4), (steps, cuts)
-
-
-def test_a_split_keeps_the_history_that_a_default_shortcut_adapter_leans_on(tmp_path):
-    base, corrections = tiny.build("sd15"), Corrections((), ((0.1, 0.4),))
-    placement = Placement.for_model(schedule_of(base.model.model_sampling), True, counts=(4, 8))
-    recorded = {"placement": placement, "corrections": corrections, "for_steps": (4, 8)}
-    model = apply_adapter(base, random_adapter(base, tmp_path / "a.safetensors", "shortcut", **recorded), 1, "shortcut")
-    for steps, cut in ((4, 1), (4, 2), (4, 3), (10, 1)):
-        halves = advanced(model, "euler", advanced(model, "euler", steps=steps, end=cut), steps, cut)
-        assert close(halves, advanced(model, "euler", steps=steps), 1e-4), (steps, cut)
+            latent = advanced(model, "euler", latent, steps, start, end)
+        assert close(latent, advanced(model, "euler", steps=steps), 1e-4), (steps, cuts)
 
 
 @each_method
-def test_split_sigmas_give_the_picture_of_our_sampler(method, student):
-    model = student("sd15", method)
+def test_a_second_pass_depends_on_its_inputs_alone(method, student):
+    model, sampler = student("sd15", method, corrections=Corrections((), ((0.1, 0.4),))), SAMPLERS[method]
+    half = advanced(model, sampler, end=2)
+    at_once = advanced(model, sampler, half, start=2)
+    for steps in range(3, 8):
+        advanced(model, sampler, steps=steps, end=1)
+    assert torch.equal(advanced(model, sampler, half, start=2), at_once)
+
+
+@pytest.mark.slow
+def test_a_split_on_a_real_epsilon_model_stays_near_the_picture_of_one_pass():
+    try:
+        base = cifar10.load_cifar10(cifar10.download())
+    except FewStepError as error:
+        pytest.skip(str(error))
+    model = apply_adapter(base, adapter_path("cifar10_shortcut.safetensors"), 1, "shortcut")
+    clip, empty = cifar10.Cifar10Clip(), torch.zeros(2, 3, 32, 32)
+    sample = partial(advanced, model, "euler", positive=clip.encode_from_tokens_scheduled(clip.tokenize("")))
+    whole = sample(empty)
+    for cut in (1, 2, 3):
+        # Another seed's picture is more than 1 away.
+        assert close(sample(sample(empty, end=cut), start=cut), whole, 0.35), cut
+
+
+def test_split_sigmas_give_the_picture_of_our_sampler(student):
+    model = student("sd15", "shortcut", for_steps=(4,))
     sampler, sigmas = plan = plan_for_adapter(model, 4)
     half = comfy.sample.sample_custom(
         model, stock_noise(EMPTY.shape, 3), 1, sampler, sigmas[:3], prompt(), [], EMPTY, seed=3
@@ -91,12 +102,8 @@ def test_a_latent_that_is_passed_on_has_the_noise_that_the_scheduler_states(meth
 def test_a_latent_from_another_model_is_taken_at_its_stated_sigma(student):
     model, called = student("sd15", "shortcut"), []
     model.set_model_sampler_post_cfg_function(lambda given: called.append(given["sigma"][0]) or given["denoised"])
-    advanced(model, "euler", end=2)
-    assert passes._handovers
-    called.clear()
     advanced(model, "euler", advanced(tiny.build("sd15"), "euler", end=2), start=2)
-    stated, trained = comfy.samplers.simple_scheduler(model.model.model_sampling, 4), plan_for_adapter(model, 4)[1]
-    assert torch.allclose(torch.stack(called), torch.stack([stated[2], trained[3]]))
+    assert torch.allclose(called[0], comfy.samplers.simple_scheduler(model.model.model_sampling, 4)[2])
 
 
 @each_method
@@ -141,9 +148,9 @@ def test_each_expert_keeps_to_its_span(method, student):
     assert advanced(low, sampler, advanced(high, sampler, end=2), start=2).isfinite().all()
     both = torch.cat([plan_for_adapter(high, 2)[1], plan_for_adapter(low, 2)[1][1:]])
     assert torch.allclose(both, comfy.samplers.simple_scheduler(high.model.model_sampling, 4), atol=1e-5)
-    with pytest.raises(FewStepError, match="first 50% of a sampling only"):
+    with pytest.raises(FewStepError, match="first 50% of the steps"):
         advanced(high, sampler)
-    with pytest.raises(FewStepError, match="Lower denoise to 0.50, or .* start_at_step to 50%"):
+    with pytest.raises(FewStepError, match="denoise 0.50 down: lower denoise, or start at 50%"):
         advanced(low, sampler, EMPTY + 1)
     with pytest.raises(FewStepError, match="this latent is empty"):
         run_sampler(low, plan_for_adapter(low, 2), prompt(), {"samples": EMPTY}, 0)

@@ -11,6 +11,7 @@ import pytest
 import tiny
 import torch
 from comfy_api.torch_helpers import set_torch_compile_wrapper
+from comfy_extras.nodes_model_merging import ModelMergeSimple
 from fewstep.adapter_file import read_adapter_info, write_adapter
 from fewstep.errors import FewStepError
 from fewstep.files import read_tensors
@@ -80,10 +81,10 @@ def loras(tmp_path, monkeypatch):
 
 
 @each_method
-@pytest.mark.parametrize("wrong", [{"cfg": 8.0}, {"sampler": "dpmpp_2m"}, {"scheduler": "ddim_uniform"}], ids=str)
+@pytest.mark.parametrize("wrong", [{"cfg": 8.0}, {"sampler": "dpmpp_2m"}], ids=str)
 def test_a_stock_sampler_stops_with_a_cure_that_works(method, wrong):
     model, sampler = student(method), METHODS[method][1]
-    with pytest.raises(FewStepError, match=f"Set cfg to 1, the sampler to {sampler} and the scheduler to simple"):
+    with pytest.raises(FewStepError, match="set cfg to 1.$" if "cfg" in wrong else f"set the sampler to {sampler}.$"):
         ksampler(model, **{"sampler": sampler} | wrong)
     assert close(ksampler(model, sampler), ours(model, method), 1e-4)
 
@@ -128,11 +129,12 @@ def test_the_loader_names_the_nodes_to_take_out(loras, caplog):
     assert "Has learnt CFGNorm: take those nodes out" in caplog.text
 
 
-def test_at_strength_0_a_flash_model_is_its_base(tmp_path):
-    path, inputs = tiny_adapter(tmp_path, "sd15", "flash")
+@each_method
+def test_at_strength_0_a_model_is_its_base(method, tmp_path):
+    path, inputs = tiny_adapter(tmp_path, "sd15", method)
     base = tiny.build("sd15")
     off, plain = (
-        ksampler(model, "euler", 8.0, inputs=inputs) for model in (apply_adapter(base, path, 0, "flash"), base)
+        ksampler(model, "euler", 8.0, inputs=inputs) for model in (apply_adapter(base, path, 0, method), base)
     )
     assert close(off, plain, 1e-4)
 
@@ -145,18 +147,23 @@ def test_guidance_on_the_patch_is_the_slider():
 
 @each_method
 def test_an_adapter_is_never_applied_twice(method):
-    with pytest.raises(FewStepError, match="already in this model. Remove the Load LoRA"):
+    with pytest.raises(FewStepError, match="in this model twice: remove the Load LoRA"):
         student(method, load_lora(demo.load_demo(), FILES[method]))
     with pytest.raises(FewStepError, match="in this model twice"):
         ours(load_lora(student(method), FILES[method]), method)
+    merge = ModelMergeSimple().merge
+    with pytest.raises(FewStepError, match="in this model twice"):
+        student(method, merge(demo.load_demo(), load_lora(demo.load_demo(), FILES[method]), 0.5)[0])
+    assert close(ours(merge(student(method), student(method), 0.5)[0], method), ours(student(method), method), 1e-3)
 
 
 def test_a_flash_file_in_load_lora_does_not_stack(loras):
     def with_flash(model):
         return load_lora(model, FILES["flash"])
 
+    with pytest.raises(FewStepError, match="demo_flash.safetensors is in this model twice"):
+        ours(with_flash(with_flash(demo.load_demo())), "flash")
     for graph in (
-        lambda: ours(with_flash(with_flash(demo.load_demo())), "flash"),
         lambda: student("shortcut", with_flash(demo.load_demo())),
         lambda: ksampler(with_flash(student("shortcut")), "euler"),
     ):
@@ -171,14 +178,15 @@ def test_a_flash_file_in_load_lora_does_not_stack(loras):
 
 def test_load_lora_passes_only_an_adapter_that_needs_nothing_else(loras):
     for method in METHODS:
-        with pytest.raises(FewStepError, match="Replace that node with FewStep Shortcut Patch"):
+        with pytest.raises(FewStepError, match="replace Load LoRA with FewStep Shortcut Patch"):
             ours(load_lora(demo.load_demo(), FILES["shortcut"]), method)
     plain = load_lora(demo.load_demo(), FILES["flash"])
-    assert torch.equal(ours(plain, "flash"), ours(student("flash"), "flash"))
+    for steps in (4, 32):
+        assert torch.equal(ours(plain, "flash", steps), ours(student("flash"), "flash", steps))
     info = read_adapter_info(FILES["flash"])
     placed = info.model_copy(update={"placement": dataclasses.replace(info.placement, top=0.9)})
     write_adapter(loras / FILES["flash"].name, read_tensors(FILES["flash"]), placed)
-    with pytest.raises(FewStepError, match="Replace that node with FewStep Flash Loader"):
+    with pytest.raises(FewStepError, match="replace Load LoRA with FewStep Flash Loader"):
         ours(load_lora(demo.load_demo(), FILES["flash"]), "flash")
 
 
@@ -196,7 +204,7 @@ def test_a_merged_checkpoint_gives_the_same_picture(method, tmp_path):
     merged = saved_and_loaded(load_lora(demo.load_demo(), FILES[method]), tmp_path / "merged.safetensors")
     assert close(ours(student(method, merged), method), ours(student(method), method), 1e-3)
     if method == "flash":
-        with pytest.raises(FewStepError, match="set the loader's strength to 0"):
+        with pytest.raises(FewStepError, match="at strength 0 if it is merged in"):
             ours(merged, method)
         assert close(ours(student(method, merged, 0), method), ours(student(method), method), 1e-3)
     styled = comfy.sd.load_lora_for_models(demo.load_demo(), None, tiny.style_lora(merged), 0.3, 0)[0]

@@ -56,7 +56,8 @@ def test_a_lora_that_the_teacher_had_is_missed_by_name_though_the_adapter_holds_
         return missing_loras(comfy.sd.load_lora_for_models(base, None, lora, strength, 0)[0], info)
 
     assert note(style, 0.8) is None
-    assert all("style.safetensors at 0.8" in note(*wrong) for wrong in ((style, 0), (style, 0.3), (other, 0.8)))
+    assert note(style, 0.3) == "Trained with style.safetensors at 0.8, here 0.3."
+    assert all("style.safetensors at 0.8, which is not loaded" in note(*wrong) for wrong in ((style, 0), (other, 0.8)))
     (tmp_path / "style.safetensors").rename(tmp_path / "renamed.safetensors")
     folder_paths.filename_list_cache.clear()
     assert note(style, 0.8) is None
