@@ -100,7 +100,7 @@ def test_what_the_model_was_not_trained_for_is_refused(load):
     cases = {
         "trained for 1, 2, 4, 8": lambda: sampled(model, encode("7"), 3),
         "draws at 256x256 only": lambda: sampled(model, encode("7"), 1, {"samples": torch.zeros(1, 4, 64, 64)}),
-        "cfg works only at the finest": lambda: sampled(model, encode("7"), 4, cfg=1.5, negative=encode("")),
+        "set cfg to 1": lambda: sampled(model, encode("7"), 4, cfg=1.5, negative=encode("")),
         "from the CLIP of its own": lambda: sampled(model, prompt(), 1),
         "from 0 to 9": lambda: encode("10"),
         "takes no prompt": lambda: PaperClip(1).tokenize("0"),

@@ -94,7 +94,7 @@ def test_every_scheduler_gives_the_picture_of_our_sampler(name, method, student,
 @pytest.mark.slow
 @each_method
 @each_model
-def test_every_scheduler_at_every_step_count_and_denoise(name, method, student, same_fresh_noise):
+def test_every_scheduler_from_1_to_128_steps_at_three_denoises(name, method, student, same_fresh_noise):
     """The network is left out for speed. The result still depends on each sigma, jump and correction."""
     student.set_model_unet_function_wrapper(
         lambda _, given: (given["input"] / (1 + given["timestep"].view(-1, 1, 1, 1))).tanh()
