@@ -119,7 +119,7 @@ class FewStepShortcutSampler(io.ComfyNode):
         return _schema(
             "FewStepShortcutSampler",
             "FewStep Shortcut Sampler",
-            "Samples a Shortcut adapter at the guidance that it was trained for.",
+            "Samples a Shortcut adapter at the guidance that the patch node sets.",
             "FewStep Shortcut Patch",
             _negative_input(f", or for cfg at {FINEST_STEPS} steps"),
             io.Float.Input(
