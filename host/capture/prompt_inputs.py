@@ -135,7 +135,7 @@ def choose_prompt(graph: Graph, as_drawn: Graph, places: list[Place]) -> list[Pl
         lambda place: _reaches_encoder(as_drawn, place.node, f"{CARRIERS}|concat"),
         lambda place: _reaches_encoder(as_drawn, place.node, CARRIERS),
     )
-    # One node's several texts are for its several encoders, and a text that stands twice is one prompt.
+    # An encoder node may have a box for each of its models, and several boxes may hold the same text.
     is_one_encoder = len({place.node for place in best}) == 1 and "clip" in links(graph, best[0].node)
     if not is_one_encoder and len({place.read(graph) for place in best}) > 1:
         titled = narrowed(best, lambda place: re.search("prompt|caption|subject", words(place), re.IGNORECASE))

@@ -36,7 +36,7 @@ Size = tuple[int, int]
 # The parts of a conditioning that are laid out for one size of picture.
 SIZED_CONDITIONS = {"area", "mask", "gligen", "control", "concat_latent_image", "reference_latents"}
 SEEDS, SIZES = ("seed", "noise_seed"), ("width", "height", "length")
-# What a sampler node is told, apart from its teacher.
+# The inputs of a sampler node that may change without making it another teacher.
 SAMPLING = {"steps", "sampler", "sampler_name", "scheduler", "sigmas", "noise", "latent_image"}
 
 
@@ -109,7 +109,7 @@ class Teacher:
         return not is_laid_out and any(is_sized(self.graph, key) for key in self.graph)
 
     def example(self, prompt: str, size: Size | None = None, pictures: Pictures | None = None) -> Example:
-        """An empty prompt beside a picture is the graph's own."""
+        """What the sampler gets for this prompt. With pictures, an empty prompt leaves the graph's own in place."""
         if prompt.strip() and not self.family.takes_prompts:
             raise FewStepError(f"The {self.family.name} model takes no prompt, but was given {prompt[:80]!r}.")
         if prompt.strip() and not (self.prompt_inputs or pictures):
@@ -137,7 +137,7 @@ class Teacher:
         return example
 
     def digest(self, of_examples: bool = False) -> str:
-        """Whatever the seed, the prompt and the files' names. Only that of its examples covers their size and steps."""
+        """Identifies the graph, whatever its seed, prompt and file names. `of_examples` adds its size and steps."""
         holders = {self.sampler, guider_of(self.graph, self.sampler)}
 
         def ignored(key: str, name: str) -> bool:
@@ -149,7 +149,7 @@ class Teacher:
         teacher = digest(self.graph, self.sampler, ignored, contents)
         if not of_examples:
             return teacher
-        # What is stored leans on the graph's own prompt and picture, and any prompt may name an embedding.
+        # Examples are stored as differences from the graph's own, and any prompt may name an embedding's file.
         folders = folder_paths.get_folder_paths("embeddings")
         files = [path for folder in folders for path in sorted(Path(folder).rglob("*")) if path.is_file()]
         pictures = (self.graph[key]["inputs"].get("image") for key in self._loads)
@@ -192,7 +192,7 @@ class Teacher:
         return example if low <= example.guidance <= high else example.at_guidance((low + high) / 2)
 
     def _resized(self, example: Example, size: Size) -> Example:
-        """Its size is typed under another name, or reaches the model too."""
+        """For a graph whose size could not be set, because no input is named width or the model reads it too."""
         if example.latent.is_nested or example.latent.any() or example.mask is not None:
             return example
         width, height = (side // self.vae.spacial_compression_encode() for side in size)
@@ -251,7 +251,7 @@ class Teacher:
             )
 
     def _own_size(self) -> Size:
-        """Of the pictures that the graph takes, or else of those that it makes."""
+        """The size of the pictures that the graph takes, or else of those that it makes."""
         if self.has_own_picture:
             height, width = self._runner.value(self.graph, [self._loads[0], 0]).shape[1:3]
             return max(16, min(4096, width // 8 * 8)), max(16, min(4096, height // 8 * 8))

@@ -39,7 +39,7 @@ class Family:
     embeds_guidance: bool = False
     """Read from the model: it takes its guidance as an input, and needs no negative prompt."""
 
-    # Exceptions.
+    # Where a model departs from the usual.
     takes_prompts: bool = True
     prompts: Path | None = None
     """Its default list of prompts, for a model that cannot draw the general ones."""
@@ -55,7 +55,7 @@ class Family:
 
     @property
     def two_prompts(self) -> list[str]:
-        """Any that the model can read."""
+        """Two prompts that the model can read, for finding which text of a graph is its prompt."""
         return self.prompts.read_text().splitlines()[:2] if self.prompts else ["a fox", "a boat"]
 
 

@@ -9,7 +9,7 @@ from torch import Tensor
 from .storage import true_weight
 
 TENSORS = 12
-# Enough to find a merged adapter under fp8's rounding. Formats 1 and 2 took 64.
+# Enough values to tell whether an adapter is merged into a model, despite fp8's rounding. Formats 1 and 2 took 64.
 VALUES = 1024
 LENGTHS = (64, VALUES)
 # Fine-tunes and fp8 copies stay close to 1, and separately trained weights are near 0.

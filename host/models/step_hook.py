@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-# Of the attachment and the wrappers that make a model a student.
+# The key under which an adapter's attachment and wrappers are put on a model.
 STUDENT_KEY = "fewstep"
 # With reference pictures these embed timestep zero in extra rows, after the pictures' own.
 REFERENCE_EMBEDDERS = ("time_in", "time_text_embed")

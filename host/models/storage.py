@@ -7,7 +7,7 @@ import comfy.model_management
 import torch
 from torch import Tensor
 
-# Of a card. The rest holds the adapters, their optimisers and the activations.
+# The share of a card's memory that the frozen weights may take. Training needs the rest.
 SHARE_FOR_WEIGHTS = 0.75
 # Smaller models suffer most from fp8, and offloading them costs little.
 LEAST_PARAMETERS_FOR_FP8 = 4e9

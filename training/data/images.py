@@ -17,7 +17,7 @@ from .samples import BAD_FILE, Blob, Size
 
 MAX_PIXELS = 160_000_000
 MAX_IMAGE_BYTES = 1 << 30
-# Photoshop's history alone can pass Pillow's 1 MB. Its limit for all of a picture's text still holds.
+# Photoshop's edit history can exceed Pillow's limit of 1 MB for one text. The limit for all texts still holds.
 PngImagePlugin.MAX_TEXT_CHUNK = PngImagePlugin.MAX_TEXT_MEMORY
 # Resizing makes a float picture overshoot a little.
 FLOAT_SLACK = 0.1
@@ -72,7 +72,7 @@ def _in_srgb(picture: Image.Image, profile: bytes) -> Image.Image:
         shown: Any = ImageCms.profileToProfile(source, io.BytesIO(profile), srgb, outputMode="RGB")
     except ImageCms.PyCMSError:
         return plain  # A damaged profile, or that of a grey mask or depth map, whose values are meant as they are.
-    # Most profiles are some sRGB, which only rounds otherwise.
+    # Most profiles are variants of sRGB, for which converting would only add rounding errors.
     return shown if np.asarray(ImageChops.difference(shown, plain)).max() > 1 else plain
 
 

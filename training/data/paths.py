@@ -40,7 +40,7 @@ class Paths:
     def walk(
         self, folder: Path, past_tables: bool = False, parents: tuple[Path, ...] = ()
     ) -> Iterator[tuple[Path, list[str]]]:
-        """Each folder of data with the names of its files. A metadata table speaks for all that lies below it."""
+        """Each folder of data with the names of its files. It stops at a metadata table, which lists the rest."""
         names = []
         with self.findings.blaming(folder):
             names = sorted(name for name in os.listdir(folder) if not is_system(name))

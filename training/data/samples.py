@@ -1,4 +1,4 @@
-"""What a scan of the data gives: samples, and what it has to tell about the rest."""
+"""What a scan of the data gives: samples, and its problems and warnings."""
 
 import os
 import stat
@@ -54,7 +54,7 @@ class Sample:
 
 @dataclass
 class Findings:
-    """What the check has to tell: problems stop the run, the rest is reported."""
+    """What reading the data found. Problems stop the run, and the rest become warnings."""
 
     problems: list[str] = field(default_factory=list)
     skipped: list[str] = field(default_factory=list)

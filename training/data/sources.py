@@ -22,7 +22,7 @@ LIST_SUFFIXES = (".txt", ".caption")
 
 
 class Scanner:
-    """The caller vouches for `data` itself. All that it holds or names must lie in `confine_to`."""
+    """`data` may lie anywhere, but every file that it holds or names must lie in `confine_to`."""
 
     def __init__(
         self, findings: Findings, confine_to: Path | None = None, output: Path | None = None, as_format_3: bool = False
@@ -171,7 +171,7 @@ class Scanner:
 
     def _captions(self, image: Blob, files: list[Blob]) -> list[str]:
         def remoteness(blob: Blob) -> tuple[int, bool, bool]:
-            """`a.jpg` and `A.png` may each have their own."""
+            """Lower for a closer name, since `a.jpg` and `A.png` may each have their own caption file."""
             stem = os.path.splitext(blob.name)[0]
             suffix = names.CAPTION_SUFFIXES.index(names.split_name(blob.name)[2])
             return suffix, stem != image.name, stem != os.path.splitext(image.name)[0]

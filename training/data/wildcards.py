@@ -92,7 +92,7 @@ class Wildcards:
         self._templates: list[tuple[str, Joined]] = []
 
     def add(self, prompt: str) -> list[str]:
-        """The prompt, if it is just one. Others wait for `variants`, which counts them before it makes any."""
+        """Returns a prompt that has no choices. One that has waits for `variants`, which checks the limit first."""
         line = tidy(prompt)
         prompt = OPTIONS.split(line if self.as_format_3 else _without_webui_options(line))[0]
         if prompt != line and OPTIONS_NOTE not in self.paths.findings.notes:
@@ -145,7 +145,11 @@ class Wildcards:
                 stack[-1][-1].append(token[1:])
         if any(options[1:] for options in stack):
             raise FewStepError(r"a { is never closed. Close it, or write \{ for the character itself")
-        return Joined([part for options in stack for part in ("{", *options[0])][1:])
+        # A brace that is never closed, and holds no bar, is plain text.
+        parts = stack[0][0]
+        for [unclosed] in stack[1:]:
+            parts += ["{", *unclosed]
+        return Joined(parts)
 
     def _file(self, name: str, depth: int) -> Choice:
         if name not in self._files:
