@@ -5,6 +5,7 @@ import os
 import struct
 import zlib
 from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -18,6 +19,7 @@ MAX_WEBP_BYTES = 512 << 20
 MAX_PNG_CHUNKS = 1_000_000
 PNG_SIGNATURE = b"\x89PNG\r\n\x1a\n"
 MATROSKA_SIGNATURE = b"\x1a\x45\xdf\xa3"
+READ_ERRORS = (OSError, SyntaxError, ValueError, EOFError, struct.error, zlib.error, av.FFmpegError)
 CURE = "Use a picture or video as ComfyUI saved it, or the file from its menu's Export (API)."
 
 Graph = dict[str, dict[str, Any]]
@@ -36,10 +38,15 @@ def read_graph(path: Path) -> Graph:
         with path.open("rb") as file:
             saved = _saved_texts(file)
         graph = _parse(saved.get("prompt", "{}"))
-    except (OSError, SyntaxError, ValueError, EOFError, struct.error, zlib.error, av.FFmpegError) as error:
+    except READ_ERRORS as error:
         raise FewStepError(f"{path.name} cannot be read ({error}). {CURE}") from error
     if isinstance(graph.get("prompt"), dict) and not _is_node(graph["prompt"]):  # The body of a request to /prompt.
         graph = graph["prompt"]
+    if any(map(_is_node, graph.values())):
+        for entry in graph.values():
+            if isinstance(entry, dict):
+                # Export (API) leaves out the class of a node that is not installed.
+                entry.setdefault("class_type", "which the export left out")
     if graph and all(map(_is_node, graph.values())):
         return graph
     if "workflow" in saved or isinstance(graph.get("nodes"), list):
@@ -48,6 +55,16 @@ def read_graph(path: Path) -> Graph:
             "use a picture that it makes, or the file from the menu's Export (API), or add FewStep Train to it."
         )
     raise NoGraph(f"{path.name} holds no graph that ComfyUI ran. {CURE}")
+
+
+def read_workflow(path: Path) -> dict[str, Any]:
+    """The editor's form of the graph, which some nodes read. Empty if the file has none that can be read."""
+    with suppress(*READ_ERRORS, LookupError, TypeError), path.open("rb") as file:
+        saved = _saved_texts(file, b"workflow")
+        if "workflow" in saved:
+            return _parse(saved["workflow"])
+        return _parse(saved["prompt"])["extra_data"]["extra_pnginfo"]["workflow"]  # The body of a request to /prompt.
+    return {}
 
 
 def _is_node(entry: Any) -> bool:
@@ -72,11 +89,11 @@ def _parse(text: str | bytes) -> dict[str, Any]:
     return value if isinstance(value, dict) else {}
 
 
-def _saved_texts(file: BinaryIO) -> Saved:
+def _saved_texts(file: BinaryIO, wanted: bytes = b"prompt") -> Saved:
     start, size = file.read(12), os.fstat(file.fileno()).st_size
     file.seek(0)
     if start.startswith(PNG_SIGNATURE):
-        return _png_texts(file)
+        return _png_texts(file, wanted)
     if start[8:] == b"WEBP":
         _within(MAX_WEBP_BYTES, size)
         tags = (tag.partition(":") for tag in WebPImageFile(file).getexif().values() if isinstance(tag, str))
@@ -108,7 +125,7 @@ def png_chunks(file: BinaryIO) -> Iterator[tuple[bytes, int]]:
     raise ValueError(f"it is over the limit of {MAX_PNG_CHUNKS:,} chunks")
 
 
-def _png_texts(file: BinaryIO) -> Saved:
+def _png_texts(file: BinaryIO, wanted: bytes) -> Saved:
     """Pillow decodes every pixel to reach the text behind them, refuses long text, and skips an APNG's `comf`."""
     found: Saved = {}
     for kind, length in png_chunks(file):
@@ -116,11 +133,11 @@ def _png_texts(file: BinaryIO) -> Saved:
             continue
         start = file.tell()
         name = file.read(min(length, 80)).partition(b"\0")[0]
+        if name == wanted:
+            file.seek(start)
+            return {name.decode(): _png_text(kind, file.read(_within(MAX_GRAPH_BYTES, length))[len(name) + 1 :])}
         if name == b"workflow":
             found["workflow"] = ""
-        elif name == b"prompt":
-            file.seek(start)
-            return {"prompt": _png_text(kind, file.read(_within(MAX_GRAPH_BYTES, length))[len(name) + 1 :])}
     return found
 
 

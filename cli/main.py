@@ -5,19 +5,17 @@ import io
 import logging
 import re
 import sys
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+import traceback
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 from ..errors import FewStepError
 from ..events import Failed
-from .comfyui_flags import add_comfyui_flags, start_comfyui_by
+from .comfyui_flags import add_comfyui_flags, set_environment, start_comfyui_by
 from .export import add_export_command
 from .import_paper import add_import_command
-from .parent import Parent
-
-STOPPED = 130
+from .parent import STOPPED, Parent
 
 
 def _count(low: int, high: int) -> Any:
@@ -107,18 +105,6 @@ def split_overrides(words: Sequence[str]) -> dict[str, Any]:
     return overrides
 
 
-@contextmanager
-def _needing_requirements() -> Iterator[None]:
-    try:
-        yield
-    except ImportError as error:
-        requirements = Path(__file__).parent.with_name("requirements.txt")
-        raise FewStepError(
-            f"A package that training needs is missing or too old ({error}). Close ComfyUI and run:\n"
-            f'"{sys.executable}" -m pip install -r "{requirements}"'
-        ) from error
-
-
 def _check(arguments: argparse.Namespace, settings: dict[str, Any]) -> int:
     from ..host.bootstrap import choose_device
     from ..training.config_file import build_config
@@ -127,8 +113,8 @@ def _check(arguments: argparse.Namespace, settings: dict[str, Any]) -> int:
     if device == "auto" and choose_device(device) == "cpu":
         raise FewStepError("torch sees no GPU. Check the driver, and that this is ComfyUI's own Python.")
     start_comfyui_by(arguments, device)
-    with _needing_requirements():
-        from ..run.card_check import check_card
+    from ..run.card_check import check_card
+
     return 0 if check_card(arguments.only, arguments.seconds, settings) else 1
 
 
@@ -140,12 +126,25 @@ def _train(arguments: argparse.Namespace, extra: list[str], parent: Parent | Non
     read = recorded_settings if arguments.config.is_dir() else read_settings
     config = build_config(parent.settings if parent else read(arguments.config) | split_overrides(extra))
     start_comfyui_by(arguments, config.device, parent.server if parent else None)
-    with _needing_requirements():
-        from ..run import run
+    from ..run import run
+
     if arguments.dry_run:
         run.dry_run(config, confine_to)
         return 0
     return 0 if run.train(config, confine_to) else STOPPED
+
+
+def _explained(error: BaseException) -> FewStepError:
+    if isinstance(error, FewStepError):
+        return error
+    if isinstance(error, SystemExit):
+        source = traceback.extract_tb(error.__traceback__)[-1].filename
+        return FewStepError(f"{source} ended the program. Leave its node out with skip.", key="skip")
+    traceback.print_exception(error)
+    return FewStepError(
+        f"This ComfyUI or its Python lacks something that FewStep needs ({error}). Use ComfyUI's own Python, with "
+        "ComfyUI's requirements installed. If ComfyUI is new, update FewStep."
+    )
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -159,6 +158,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     log.setLevel(logging.INFO)
     log.handlers, log.propagate = [logging.StreamHandler(sys.stdout)], False
     parent = None
+    set_environment()
     try:
         if getattr(arguments, "child_of_node", False):
             log.addHandler(parent := Parent(arguments.config))
@@ -176,7 +176,8 @@ def main(argv: Sequence[str] | None = None) -> int:
 
         (sample if arguments.command == "sample" else evaluate)(arguments)
         return 0
-    except FewStepError as error:
+    except (FewStepError, ImportError, SystemExit) as cause:
+        error = _explained(cause)
         if parent:
             parent.send(Failed(error.key, str(error), error.node))
         print(f"Error: {error}", file=sys.stderr)

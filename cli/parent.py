@@ -3,6 +3,7 @@
 import _thread
 import json
 import logging
+import os
 import signal
 import threading
 import time
@@ -16,7 +17,10 @@ from ..events import Event, Note, listeners, to_json
 
 EVENTS_NAME = "events.jsonl"
 POLL_SECONDS = 0.2
-SECONDS_BETWEEN_REQUESTS = 5
+STOPPED = 130
+SECONDS_BETWEEN_REQUESTS = 2
+# How long a stop may take while there is nothing to save, and at all.
+SECONDS_TO_STOP, SECONDS_TO_SAVE = 8, 600
 
 
 class Parent(logging.Handler):
@@ -61,7 +65,16 @@ class Parent(logging.Handler):
     def _watch(self) -> None:
         while self.job.exists() and self._lives():
             time.sleep(POLL_SECONDS)
+        asked = unsaved_at = time.monotonic()
         # Repeated, since a custom node's bare `except` can swallow one. An update and its save only note them.
-        while True:
+        while time.monotonic() < min(unsaved_at + SECONDS_TO_STOP, asked + SECONDS_TO_SAVE):
             _thread.interrupt_main()
             time.sleep(SECONDS_BETWEEN_REQUESTS)
+            # Training installs its own handler for as long as it has updates to save.
+            if signal.getsignal(signal.SIGINT) is not signal.default_int_handler:
+                unsaved_at = time.monotonic()
+        # A node is blocked in a call that no interrupt reaches, and the server may not be there to end it.
+        for descendant in psutil.Process().children(recursive=True):
+            with suppress(psutil.Error):
+                descendant.kill()
+        os._exit(STOPPED)

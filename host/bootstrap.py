@@ -125,6 +125,7 @@ def start_comfyui(
     args.cpu, args.base_directory = chosen == "cpu", base_directory
     # PyTorch's fused attention has a backward pass on every device; ComfyUI's other kinds may not.
     args.use_pytorch_cross_attention = args.disable_xformers = True
+    args.disable_assets = True  # Their database is the server's.
     import folder_paths
 
     # Now, because importing ComfyUI's nodes puts another `utils` first on the path.
@@ -134,8 +135,7 @@ def start_comfyui(
         vars(folder_paths).update(server["folders"])
         kinds = {kind: (paths, set(suffixes)) for kind, (paths, suffixes) in server["kinds"].items()}
         folder_paths.folder_names_and_paths.update(kinds)
-    own = root / "extra_model_paths.yaml"
-    for path in [own] * own.is_file() + list(extra_model_paths):
+    for path in [*root.glob("extra_model_paths.yaml"), *extra_model_paths]:
         _add_model_paths(path)
     # Where ComfyUI's own nodes save models.
     for kind in ("checkpoints", "clip", "vae", "diffusion_models", "loras"):

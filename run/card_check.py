@@ -73,14 +73,16 @@ def _check_model(report: Report, name: str, seconds: float, settings: dict[str, 
     room = (psutil.virtual_memory().available - SPARE_RAM) / MODELS[name].parameters
     if room < 1:
         return log.info("== %s is left out: even in fp8 it does not fit the free RAM.", name)
-    log.info("== %s at full size, with random weights%s and no real text encoder", name, " in fp8" * (room < 2))
+    log.info(
+        "== %s at full size, with random %s and no real text encoder", name, "fp8 weights" if room < 2 else "weights"
+    )
     # What the checks find should not stop the timing.
     check = partial(report.attempt, partial(require_sound, is_random=True))
     with tempfile.TemporaryDirectory() as scratch:
         (graph := Path(scratch, "graph.json")).write_text(json.dumps(full_size_graph(name, fp8=room < 2)))
         config = build_config({"method": "shortcut"} | settings | {"workflow": str(graph), "output": scratch})
         with open_run(config, is_trial=True, check=check) as run:
-            log.info("Ready for its first update%s.", ", on an fp8 base" * run.plan.config.fp8_base)
+            log.info("Ready for its first update, with fp8_base: %s.", run.plan.config.fp8_base)
             report.attempt(_time_updates, run, seconds)
             report.attempt(_compare_offloaded, run)
 

@@ -10,15 +10,16 @@ import pytest
 from harness import COMFYUI, ROOT
 
 COMFYUI_MODULES = {"comfy", "comfy_api", "comfy_extras", "execution", "folder_paths", "latent_preview"}
-COMFYUI_MODULES |= {"comfy_execution", "nodes", "server", "utils", "comfyui_version"}
 SHARED = {"errors", "files", "events", "graph_file", "adapter_file", "prompt_text", "samplers"}
-SHARED_WITH_COMFYUI = {"host.builtin"}
+COMFYUI_MODULES |= {"comfy_execution", "nodes", "server", "utils", "comfyui_version", "app"}
+SHARED_WITH_COMFYUI = {"host.builtin", "host.patches"}
 # What each package may import besides itself and SHARED.
 MAY_IMPORT = {
     **dict.fromkeys(SHARED, set()),
     "evaluation": set(),
     "training": set(),
     "host.bootstrap": {"ComfyUI"},
+    "host.patches": {"ComfyUI"},
     "host.builtin": {"ComfyUI", "host.bootstrap"},
     "host.models": {"ComfyUI", "host.bootstrap"},
     "host.sampling": {"ComfyUI", "evaluation", "host.models"},

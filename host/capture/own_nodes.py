@@ -17,17 +17,6 @@ ANY = _AnyType("*")
 TAKE, CALL = "FewStepTake", "FewStepCall"
 
 
-class Take:
-    RETURN_TYPES, FUNCTION, OUTPUT_NODE = (), "take", True
-
-    @classmethod
-    def INPUT_TYPES(cls) -> dict[str, Any]:
-        return {"required": {"value": (ANY,)}}
-
-    def take(self, value: Any) -> None:
-        """The runner puts its own in this one's place."""
-
-
 class Call:
     """Its inputs decide whether the executor's cache still holds, so all that changes a result must be among them."""
 
@@ -41,6 +30,12 @@ class Call:
 
     def call(self, function: str, **inputs: Any) -> tuple[Any, ...]:
         return (*self.functions[function](**inputs), None, None)[:3]
+
+
+class Take(Call):
+    """ComfyUI validates only what an output node reads."""
+
+    OUTPUT_NODE = True
 
 
 stock.NODE_CLASS_MAPPINGS.update({TAKE: Take, CALL: Call})

@@ -13,7 +13,7 @@ from ...graph_file import Graph
 from .choice import LOADER_NODES
 from .graph import is_link, label, links, named, take_out, upstream, wire_past
 from .own_nodes import CALL
-from .packs import input_type, is_paid, load_nodes, node_class, output_types
+from .packs import input_type, is_paid, load_nodes, load_samplers, node_class, output_types
 from .runner import Problem
 
 # They trade exactness for speed, keep state between steps or have no gradient, and a student needs none of them.
@@ -21,8 +21,9 @@ SPEED_UPS = re.compile(
     r"(tea|easy|lazy|mag|fb|block|deep|animate2?|image21)_?cache|sage_?att|sparse|attentionbackend|compile|block_?swap",
     re.IGNORECASE,
 )
-# Output nodes that hand on what they are given.
+# Output nodes with such a name hand on what they are given. One that makes a part of the teacher may change it.
 VIEWERS = re.compile("preview|show|save|display", re.IGNORECASE)
+TEACHER_PARTS = {"MODEL", "CLIP", "CONDITIONING", "GUIDER", "SAMPLER"}
 
 
 def keep_only(graph: Graph, ends: Sequence[str]) -> None:
@@ -58,7 +59,7 @@ def skip(graph: Graph, names: Sequence[str], ends: Sequence[str]) -> list[str]:
     gone: list[str] = []
     for name in names:
         is_file = partial(_is_file, name)
-        keys = named(graph, name) or [key for key in graph if any(map(is_file, _texts(graph[key]["inputs"])))]
+        keys = named(graph, name) or [key for key in graph if any(map(is_file, texts_of(graph[key]["inputs"])))]
         if not keys or set(keys) & set(ends):
             problem = "is the sampler or its VAE" if keys else "is no node's id, title, class or file in this graph"
             raise FewStepError(f"skip: {name!r} {problem}. Remove it.", key="skip")
@@ -66,8 +67,8 @@ def skip(graph: Graph, names: Sequence[str], ends: Sequence[str]) -> list[str]:
         for key in keys:
             inputs = graph[key]["inputs"]
             # A node that holds a list of LoRAs keeps the others.
-            rows = [row for row in inputs if isinstance(inputs[row], dict) and any(map(is_file, _texts(inputs[row])))]
-            gone += [name] if rows else _texts(inputs)
+            rows = [row for row in inputs if isinstance(inputs[row], dict) and any(map(is_file, texts_of(inputs[row])))]
+            gone += [name] if rows else texts_of(inputs)
             for row in rows:
                 del inputs[row]
             if not rows:
@@ -84,9 +85,11 @@ def pass_over(graph: Graph, ends: Sequence[str]) -> list[str]:
             wire_past(graph, key, "model")
     keep_only(graph, ends)
     load_nodes({node["class_type"] for node in graph.values()})
+    load_samplers(graph)
     for key in sorted(graph.keys() - set(ends)):
         kind = graph[key]["class_type"]
-        if VIEWERS.search(kind) and getattr(node_class(kind), "OUTPUT_NODE", False) and graph[key]["inputs"]:
+        is_viewer = VIEWERS.search(kind) and not TEACHER_PARTS & set(map(str, output_types(kind)))
+        if is_viewer and getattr(node_class(kind), "OUTPUT_NODE", False) and graph[key]["inputs"]:
             name = next(iter(links(graph, key) or graph[key]["inputs"]))
             if output_types(kind) == ["STRING"] and str(input_type(kind, name)) != "STRING":
                 # Graphs use such a viewer to turn a number into text.
@@ -117,7 +120,7 @@ def forbidden(graph: Graph, sampler: str | None) -> list[Problem]:
 def absent_loras(graph: Graph) -> list[Problem]:
     """A node that holds a list of LoRAs may pass over one that it cannot find."""
     rows = [(key, row) for key, node in graph.items() for row in node["inputs"].values() if isinstance(row, dict)]
-    names = [(key, str(row["lora"]).replace("\\", "/")) for key, row in rows if row.get("on") and row.get("lora")]
+    names = [(key, str(row["lora"])) for key, row in rows if row.get("on") and row.get("lora")]
     return [
         (key, f"this ComfyUI has no LoRA {name[:200]!r}.")
         for key, name in names
@@ -131,8 +134,9 @@ def refuse(graph: Graph, problems: Sequence[Problem]) -> None:
         raise FewStepError(f"This graph cannot be the teacher:{listed}", node=problems[0][0])
 
 
-def _texts(inputs: dict[str, Any]) -> list[str]:
-    rows = [text for row in inputs.values() if isinstance(row, dict) for text in _texts(row)]
+def texts_of(inputs: dict[str, Any]) -> list[str]:
+    """Those in rows too, such as a list of LoRAs."""
+    rows = [text for row in inputs.values() if isinstance(row, dict) for text in texts_of(row)]
     return rows + [value for value in inputs.values() if isinstance(value, str)]
 
 

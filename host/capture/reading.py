@@ -5,13 +5,14 @@ import os
 import re
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 from ...errors import FewStepError
-from ...graph_file import Graph, read_graph
+from ...graph_file import Graph, read_graph, read_workflow
 from ..builtin import catalog
 from . import pruning
 from .choice import LATENTS, choose_sampler, guider_of, later_passes, narrowed, wired_teacher
-from .graph import Link, add, feeding, in_order, is_link, label, links, output, settle_switches, upstream
+from .graph import Link, add, feeding, in_order, is_link, label, links, output, settle_switches, title, upstream
 from .input_images import picture_node
 from .own_nodes import CALL
 from .packs import forget_kept_models, output_types, packs_in
@@ -64,6 +65,7 @@ def read_source(source: Source) -> Reading:
 
 def _read_workflow(path: Path, runner: Runner, source: Source) -> Reading:
     as_drawn = read_graph(path)
+    runner.workflow = read_workflow(path) or _outline(as_drawn)
     sampler = choose_sampler(as_drawn, source.sampler, path.name)
     graph, wired = copy.deepcopy(as_drawn), wired_teacher(as_drawn)
     notes = [
@@ -99,6 +101,16 @@ def _read_workflow(path: Path, runner: Runner, source: Source) -> Reading:
     return Reading(build, found, sampler, as_drawn, place, list(dict.fromkeys(first + loads)), skipped, notes)
 
 
+def _outline(graph: Graph) -> dict[str, Any]:
+    """Stands in for the editor's workflow, which an Export (API) lacks, so that a node can find itself in it."""
+    nodes = []
+    for key, node in graph.items():
+        typed = [value for value in node["inputs"].values() if not is_link(value)]
+        entry = {"id": int(key) if key.isdecimal() else key, "type": node["class_type"], "title": title(graph, key)}
+        nodes.append(entry | {"inputs": [], "outputs": [], "properties": {}, "widgets_values": typed})
+    return {"nodes": nodes, "links": []}
+
+
 def _decoding_vae(graph: Graph, sampler: str) -> Link | None:
     """That of the nearest decoder after the sampler, or else any that the sampler or its ancestors use."""
     before = upstream(graph, [sampler])
@@ -114,13 +126,15 @@ def _decoding_vae(graph: Graph, sampler: str) -> Link | None:
 def _as_here(build: Builder, key: str) -> None:
     """One picture at a time, with this system's slashes, and a built-in model in the run's precision."""
     node = build.graph[key]
-    for name, value in node["inputs"].items():
-        if isinstance(value, str) and MODEL_FILE.search(value):
-            node["inputs"][name] = re.sub(r"[/\\]", lambda _: os.sep, value)
-        elif name == "batch_size":
-            node["inputs"][name] = 1
-        elif name == "sage_attention":
-            node["inputs"][name] = "disabled"  # It has no gradient.
+    # A node may hold its files in rows, as a list of LoRAs does.
+    for inputs in [node["inputs"], *(row for row in node["inputs"].values() if isinstance(row, dict))]:
+        for name, value in inputs.items():
+            if isinstance(value, str) and MODEL_FILE.search(value):
+                inputs[name] = value.replace("\\", "/").replace("/", os.sep)
+            elif name == "batch_size":
+                inputs[name] = 1
+            elif name == "sage_attention":
+                inputs[name] = "disabled"  # It has no gradient.
     if node["class_type"] == catalog.LOADER_NODE:
         model = build.model(catalog.chosen_on_loader(node["inputs"].get("model")))
         build.graph[key] = build.graph.pop(model[0])

@@ -6,33 +6,31 @@ ComfyUI is patched while a graph runs here, so this is never used in the user's 
 import copy
 import json
 import logging
-import os
 import re
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
-from unittest.mock import patch
 from weakref import WeakSet
 
-import comfy.model_management
-import comfy.samplers
 import execution
-import folder_paths
 import torch
 from comfy.model_patcher import ModelPatcher
 from comfy_execution.utils import get_executing_context
-from torch.nn.modules.module import register_module_parameter_registration_hook
 
 from ...errors import FewStepError
 from ...files import read_metadata, tensor_names
 from ...graph_file import Graph
+from .. import patches
 from ..models.example import Example, picture_part
 from ..models.loading import WHOLE_FILE, compute_dtype
 from .graph import Link, add, label
-from .own_nodes import CALL, TAKE, Call, Take
+from .own_nodes import CALL, TAKE, Call
 from .packs import idle_server, models_in_use, pack_of, wait_for
 
+log = logging.getLogger("fewstep")
+TEXT_KEYS = ("lora_te", "text_encoder")
+KEY_NOT_LOADED = "lora key not loaded: "
 MODEL_KEY = re.compile(r"lora_unet|lora_transformer|diffusion_model|unet\.|transformer\.")
 Problem = tuple[str, str]
 """A node's id, and what is wrong with it."""
@@ -48,7 +46,9 @@ class Runner:
     def __init__(self, precision: str | None) -> None:
         self.precision = precision
         self.executor = execution.PromptExecutor(idle_server(), cache_args={"ram": 0, "ram_inactive": 0})
-        self.functions: dict[str, Callable[..., tuple[Any, ...]]] = {"text": _as_text}
+        self.functions: dict[str, Callable[..., tuple[Any, ...]]] = {"text": _as_text, "take": _take}
+        self.workflow: dict[str, Any] = {"nodes": [], "links": []}
+        """The editor's form of the graph, which some nodes read."""
         self.typed_files: dict[str, list[str]] = {}
         """By folder: the paths that the user gave as keys, which alone may lie outside ComfyUI's folders."""
         self.files: dict[str, Path] = {}
@@ -60,6 +60,7 @@ class Runner:
         self.text_encoders: WeakSet[torch.nn.Module] = WeakSet()
         """Those that custom nodes have loaded."""
         self._just_read: dict[str, Path] = {}
+        self._warned: set[str] = set()
 
     def call(self, graph: Graph, name: str, function: Callable[..., tuple[Any, ...]], **inputs: Any) -> Link:
         """Adds a node whose outputs are a function's results."""
@@ -68,7 +69,7 @@ class Runner:
 
     def problems(self, graph: Graph, wanted: list[Link]) -> list[Problem]:
         """As the server validates a prompt, which also converts the typed values to their types."""
-        takes = [add(graph, TAKE, value=link)[0] for link in wanted]
+        takes = [add(graph, TAKE, function="take", value=link)[0] for link in wanted]
         with self._in_charge(), _quietly("", logging.ERROR):
             is_valid, error, _, by_node = wait_for(execution.validate_prompt("fewstep", graph, takes))
         for key in takes:
@@ -78,19 +79,12 @@ class Runner:
 
     def value(self, graph: Graph, link: Link) -> Any:
         graph = copy.deepcopy(graph)
-        key = add(graph, TAKE, value=link)[0]
-
-        def take(_node: Take, value: Any) -> None:
-            raise _Stop(value)
-
-        with patch.object(Take, "take", take):
-            return self._run(graph, key)
+        return self._run(graph, add(graph, TAKE, function="take", value=link)[0])
 
     def example(self, graph: Graph, sampler: str) -> Example:
         """Every sampler node ends in `CFGGuider.sample`. Those further upstream really sample."""
-        really_sample = comfy.samplers.CFGGuider.sample
 
-        def sample(guider: Any, noise: Any, latent_image: Any, *args: Any, **kwargs: Any) -> Any:
+        def sample(really_sample: Any, guider: Any, noise: Any, latent_image: Any, *args: Any, **kwargs: Any) -> Any:
             if not f"{get_executing_context().node_id}.".startswith(f"{sampler}."):
                 return really_sample(guider, noise, latent_image, *args, **kwargs)
             given = dict(zip(("sampler", "sigmas", "denoise_mask"), args, strict=False)) | kwargs
@@ -98,31 +92,33 @@ class Runner:
             mask, sigmas = given.get("denoise_mask"), given["sigmas"].cpu()
             raise _Stop(Example(guider, latent_image, mask, given["sampler"], sigmas, adds_noise))
 
-        with patch.object(comfy.samplers.CFGGuider, "sample", sample):
+        with patches.wrapped(patches.SAMPLE, sample):
             return self._run(copy.deepcopy(graph), sampler)
 
     def _run(self, graph: Graph, key: str) -> Any:
-        run_node = execution.get_output_data
-
-        async def watched(prompt_id: str, node_id: str, node: Any, inputs: Any, **options: Any) -> Any:
+        async def watched(run_node: Any, prompt_id: str, node_id: str, node: Any, inputs: Any, **options: Any) -> Any:
             # A node may expand into others, whose ids start with its own.
             owner, self._just_read = node_id if node_id in graph else node_id.partition(".")[0], {}
             try:
-                with _quietly("(unet missing|lora key not loaded)") as reports, torch.random.fork_rng([]):
+                with _quietly(f"unet missing|{KEY_NOT_LOADED}") as reports, torch.random.fork_rng([]):
                     # A node that draws without a seed would give another example each time.
                     torch.default_generator.manual_seed(0)
                     result = await run_node(prompt_id, node_id, node, inputs, **options)
                 self._inspect(owner, inputs, result[0], reports)
-                for made, *_ in filter(None, result[0]) if pack_of(graph[owner]["class_type"]) else ():
-                    models_in_use.update([made.model] if _is_model(made) else ())
-                    self.text_encoders.update([made.cond_stage_model] if hasattr(made, "cond_stage_model") else ())
-            except Exception as error:
+                if pack_of(graph[owner]["class_type"]):
+                    made = [output[0] for output in result[0] if output]
+                    models_in_use.update(each.model for each in made if _is_model(each))
+                    self.text_encoders.update(
+                        each.cond_stage_model for each in made if hasattr(each, "cond_stage_model")
+                    )
+            except (Exception, SystemExit) as error:
                 raise _Stop(_blamed(graph, owner, error)) from error
             return result
 
+        extra_data = {"extra_pnginfo": {"workflow": self.workflow}}
         try:
-            with self._in_charge(), patch.object(execution, "get_output_data", watched):
-                wait_for(self.executor.execute_async(graph, "fewstep", {}, [key]))
+            with self._in_charge(), patches.wrapped(patches.RUN_NODE, watched):
+                wait_for(self.executor.execute_async(graph, "fewstep", extra_data, [key]))
         except _Stop as stop:
             if isinstance(stop.args[0], Exception):
                 raise stop.args[0] from stop.__cause__
@@ -133,40 +129,27 @@ class Runner:
 
     @contextmanager
     def _in_charge(self) -> Iterator[None]:
-        find, list_files = folder_paths.get_full_path, folder_paths.get_filename_list
-        choose_dtype, choose_cast = comfy.model_management.unet_dtype, comfy.model_management.unet_manual_cast
-
-        def found(kind: str, name: str) -> str | None:
+        def find_file(find: Any, kind: str, name: str) -> str | None:
             path = name if name in self.typed_files.get(kind, ()) else find(kind, name)
             if path and get_executing_context():
                 self.files[name] = Path(path)
-                self._just_read |= {name: Path(path)} if kind == "loras" else {}
+                if kind == "loras":
+                    self._just_read[name] = Path(path)
             return path
 
-        def stored_as(*args: Any, **kwargs: Any) -> torch.dtype:
-            usual = choose_dtype(*args, **kwargs)
-            return usual if usual.itemsize == 1 else compute_dtype(self.precision, usual)
+        def choose_dtype(choose: Any, *args: Any, **kwargs: Any) -> torch.dtype | None:
+            """The run's precision, unless ComfyUI stores fp8 or casts nothing. A patch's own weights get it too."""
+            usual = choose(*args, **kwargs)
+            return usual if usual is None or usual.itemsize == 1 else compute_dtype(self.precision, usual)
 
-        def computed_as(*args: Any, **kwargs: Any) -> torch.dtype | None:
-            """A patch loads its own weights as the model's would be stored, and the two must compute alike."""
-            usual = choose_cast(*args, **kwargs)
-            return usual and compute_dtype(self.precision, usual)
-
-        with ExitStack() as patches:
-            for owner, name, stand_in in (
-                (folder_paths, "get_full_path", found),
-                (folder_paths, "get_filename_list", lambda kind: list_files(kind) + self.typed_files.get(kind, [])),
-                (comfy.model_management, "unet_dtype", stored_as),
-                (comfy.model_management, "unet_manual_cast", computed_as),
-                # What is made in inference mode cannot be trained through. Packs also hold that class as decorators.
-                (torch.inference_mode, "__enter__", _enter_without_gradients),
-                (torch.inference_mode, "__exit__", lambda context, *error: context.in_its_place.__exit__(*error)),
-                (Call, "functions", self.functions),
-            ):
-                patches.enter_context(patch.object(owner, name, stand_in))
-            patches.enter_context(register_module_parameter_registration_hook(_freeze))
-            # Whatever a node asks for, torch reads only tensors from a pickle.
-            patches.enter_context(patch.dict(os.environ, TORCH_FORCE_WEIGHTS_ONLY_LOAD="1"))
+        Call.functions = self.functions
+        with (
+            patches.wrapped(patches.FIND_FILE, find_file),
+            patches.wrapped(patches.LIST_FILES, lambda usual, kind: usual(kind) + self.typed_files.get(kind, [])),
+            patches.wrapped(patches.STORED_DTYPE, choose_dtype),
+            patches.wrapped(patches.COMPUTED_DTYPE, choose_dtype),
+            patches.trainable_loading(),
+        ):
             yield
 
     def _inspect(self, key: str, inputs: Any, outputs: Any, reports: list[str]) -> None:
@@ -186,16 +169,18 @@ class Runner:
             self.patches[key] = [name for name, value in _options(after).items() if _options(before).get(name) != value]
         if self._just_read:
             self.loras[key] = _added_loras(before.patches if before else {}, after, self._just_read, inputs)
+        unplaced = [text.removeprefix(KEY_NOT_LOADED) for text in reports if text.startswith(KEY_NOT_LOADED)]
+        # A loader that has no CLIP leaves a file's text half out on purpose.
+        unplaced = [name for name in unplaced if "clip" in inputs or not name.startswith(TEXT_KEYS)]
+        names = ", ".join(path.name for path in self._just_read.values())
+        if unplaced and names not in self._warned:
+            self._warned.add(names)
+            warning = "%s: ComfyUI cannot place %d keys, such as %s. The teacher lacks them, as your pictures do."
+            log.warning(warning, names, len(unplaced), unplaced[0][:200])
 
 
-def _enter_without_gradients(context: Any) -> None:
-    context.in_its_place = torch.set_grad_enabled(not context.mode)
-
-
-def _freeze(_module: torch.nn.Module, _name: str, weight: torch.nn.Parameter | None) -> None:
-    """A patch may hide a network of its own, such as an IPAdapter, whose gradients would only take memory."""
-    if weight is not None:
-        weight.requires_grad = False
+def _take(value: Any) -> tuple[()]:
+    raise _Stop(value)
 
 
 def _as_text(value: Any) -> tuple[str]:
@@ -237,7 +222,7 @@ def _added_loras(before: dict[str, Any], after: Any, files: dict[str, Path], inp
     return {name: strengths[min(number, len(strengths) - 1)] for number, name in enumerate(files) if strengths}
 
 
-def _blamed(graph: Graph, key: str, error: Exception) -> Exception:
+def _blamed(graph: Graph, key: str, error: BaseException) -> Exception:
     if isinstance(error, torch.OutOfMemoryError | MemoryError):
         return error
     if isinstance(error, FewStepError) and key.startswith("fewstep"):

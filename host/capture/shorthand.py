@@ -16,7 +16,7 @@ from ..models.model_schedule import own_shift, shifted
 from .choice import is_sampler
 from .graph import Link, add, links, output
 from .packs import input_type, load_nodes, node_class, output_types
-from .runner import Runner
+from .runner import TEXT_KEYS, Runner
 
 CLIP_LOADERS = ("CLIPLoader", "DualCLIPLoader", "TripleCLIPLoader", "QuadrupleCLIPLoader")
 
@@ -81,7 +81,9 @@ class Builder:
         paths = [self.file("text_encoder", name, "text_encoders") for name in self.source.text_encoder]
         if len(paths) > len(CLIP_LOADERS):
             raise FewStepError(f"text_encoder: ComfyUI loads {len(CLIP_LOADERS)} files at most.", key="text_encoder")
-        loader = CLIP_LOADERS[len(paths) - 1] + "GGUF" * any(is_gguf(Path(path)) for path in paths)
+        loader = CLIP_LOADERS[len(paths) - 1]
+        if any(is_gguf(Path(path)) for path in paths):
+            loader += "GGUF"
         names = {f"clip_name{number if len(paths) > 1 else ''}": path for number, path in enumerate(paths, 1)}
         link = self.node(loader, **names)
         if types := input_type(loader, "type"):
@@ -93,7 +95,8 @@ class Builder:
         node = self.graph[clip[0]]
         replaced = [each["inputs"].get("type") for each in as_drawn.values() if "CLIPLoader" in each["class_type"]]
         for kind in (family.clip_type, *replaced):
-            node["inputs"].update({"type": kind} if kind in (input_type(node["class_type"], "type") or ()) else {})
+            if kind in (input_type(node["class_type"], "type") or ()):
+                node["inputs"]["type"] = kind
 
     def require_encoders(self, ends: dict[str, Link], family: Family, channels: int) -> None:
         """Previews need the VAE hours from now, so a missing or wrong one must fail early."""
@@ -164,7 +167,7 @@ class Builder:
     def styles_text(self) -> bool:
         """Whether one of `loras` also changes a text encoder."""
         paths = (path for path in map(Path, self._loras()) if path.suffix == ".safetensors")
-        return any(name.startswith(("lora_te", "text_encoder")) for path in paths for name in tensor_names(path))
+        return any(name.startswith(TEXT_KEYS) for path in paths for name in tensor_names(path))
 
     def _loras(self) -> dict[str, float]:
         paths = {self.file("loras", name, "loras"): strength for name, strength in self.source.loras.items()}

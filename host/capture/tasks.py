@@ -65,8 +65,8 @@ def add_task(build: Builder, sampler: str, model: Any, family: Family, task: str
         condition("ControlNetApplyAdvanced", control_net=control, image=picture("control"), vae=vae, **window)
     elif task == "edit":
         image = picture("image")
-        for key in feeding(graph, guider_of(graph, sampler), sides) if family.edit_node else ():
-            if graph[key]["class_type"] == "CLIPTextEncode":
+        for key in feeding(graph, guider_of(graph, sampler), sides):
+            if family.edit_node and graph[key]["class_type"] == "CLIPTextEncode":
                 own, is_plus = graph[key]["inputs"], family.edit_node == "TextEncodeQwenImageEditPlus"
                 seen = {"image1": image, "image2": picture("face")} if is_plus else {"image": image}
                 made = node(str(family.edit_node), clip=own["clip"], prompt=own["text"], **seen)

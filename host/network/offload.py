@@ -149,7 +149,9 @@ class Offloader:
         return chosen
 
     def _send_away(self, block: nn.Module) -> None:
-        for slot in () if self._pinned[block] else self.slots[block]:
+        if self._pinned[block]:
+            return
+        for slot in self.slots[block]:
             if not (weight := getattr(*slot)).is_meta:
                 # GGUF's weights are read-only pages of their file, which cannot be pinned.
                 home, is_mapped = _frozen(weight.to("cpu")), weight.is_cpu and hasattr(weight, "tensor_type")

@@ -51,6 +51,12 @@ def replace_quantised_layers(network: nn.Module) -> None:
                 setattr(parent, name, QuantisedLinear(layer))
 
 
+def rounded_layers(network: nn.Module) -> list[nn.Module]:
+    """The linear layers whose weights have 8 bits or fewer."""
+    layers = [layer for layer in network.modules() if isinstance(layer, nn.Linear)]
+    return [layer for layer in layers if isinstance(layer, QuantisedLinear) or layer.weight.dtype.itemsize == 1]
+
+
 def store_in_fp8(blocks: list[nn.Module], device: torch.device) -> None:
     """Only the blocks' linear layers, which are nearly all of a large model."""
     for parent in [module for block in blocks for module in block.modules()]:

@@ -1,7 +1,7 @@
 """Applies a LoRA beside quantised layers, since merging it into them would round much of it away."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
 
@@ -42,9 +42,11 @@ def on_device(pairs: dict[str, Pair], device: torch.device, dtype: torch.dtype) 
 @contextmanager
 def applied(model: nn.Module, pairs: dict[str, Pair]) -> Iterator[None]:
     """For one call, since all clones share the model."""
-    hooks = [model.get_submodule(name).register_forward_hook(partial(add_lora, pair)) for name, pair in pairs.items()]
-    try:
+    with ExitStack() as hooks:
+        for name, pair in pairs.items():
+            layer = model.get_submodule(name)
+            hooks.enter_context(layer.register_forward_hook(partial(add_lora, pair)))
+            # Without this flag, newer ComfyUI versions fuse some quantised layers and skip their hooks.
+            hooks.callback(setattr, layer, "comfy_force_forward", getattr(layer, "comfy_force_forward", False))
+            layer.comfy_force_forward = True
         yield
-    finally:
-        for hook in hooks:
-            hook.remove()

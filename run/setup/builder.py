@@ -15,10 +15,9 @@ from ...events import Progress, report
 from ...files import write_tensors
 from ...host.builtin import catalog
 from ...host.capture.storing import restored
-from ...host.models.storage import is_quantised
-from ...host.network.backprop import differentiable_kernels
 from ...host.network.denoiser import ComfyDenoiser
 from ...host.network.takeover import take_over
+from ...host.patches import differentiable_kernels
 from ...samplers.corrections import Corrections
 from ...samplers.noise import Streams
 from ...training.config import Config
@@ -34,6 +33,7 @@ from ...training.trainer import Trainer
 from ..memory.manager import MemoryManager
 from ..memory.probe import MemoryProbe
 from ..storage.saves import History, resume
+from .blame import naming_the_node
 from .checks import require_sound, samplers_answers
 from .examples import Collator, Data, check_data
 from .failures import explaining_failures, explaining_the_model
@@ -72,6 +72,7 @@ class Run:
             write_tensors(path, weights, catalog.file_metadata(model.model_config))
 
 
+@naming_the_node
 @contextmanager
 def open_run(
     config: Config,
@@ -106,7 +107,7 @@ def open_run(
 
         report(Progress("Checking the teacher"))
         start = WarmStart.read(plan.init, teacher.patcher, teacher.family.name, config) if plan.init else None
-        info, is_rounded = adapter_info(plan), config.fp8_base or is_quantised(teacher.patcher.model.diffusion_model)
+        info = adapter_info(plan)
         with explaining_the_model(teacher):
             answers = samplers_answers(checked) if checked else []
             take_over(teacher.own, device)
@@ -124,7 +125,7 @@ def open_run(
             probe = MemoryProbe(memory, trainer, lambda count: collate([data.heaviest] * count))
             probe.fit_to_card(decodes=is_main)
             if answers:
-                check(teacher, net, probe.copies(1), answers, is_rounded)
+                check(teacher, net, probe.copies(1), answers)
         info = info.model_copy(update={"placement": net.placement, "embedder": net.survey.embedder})
         yield Run(plan, info, data, collate, batches, net, memory, trainer, probe, history, encoding)
 

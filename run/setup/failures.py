@@ -12,7 +12,7 @@ from ...host.models.storage import is_quantised
 from ...training.config import Config
 from ...training.data.cache import CACHE_NAME
 from ...training.microbatches import is_out_of_memory
-from .checks import suspects
+from .blame import UnsoundTeacher
 from .plan import Plan
 
 
@@ -41,13 +41,11 @@ def explaining_the_model(teacher: Teacher) -> Iterator[None]:
     """Around the first calls of a model that we may never have met, with patches that we may never have met."""
     try:
         yield
-    except (RuntimeError, TypeError, AttributeError, LookupError, AssertionError) as error:
-        if is_out_of_memory(error) or _is_compilers(error):
+    except (RuntimeError, TypeError, AttributeError, LookupError, AssertionError, SystemExit) as error:
+        if isinstance(error, RuntimeError) and (is_out_of_memory(error) or _is_compilers(error)):
             raise
-        cure = suspects(teacher) or "Please report this with your graph."
-        message = f"This {teacher.family.name} teacher cannot be trained ({type(error).__name__}: {error}). {cure}"
-        node = next(iter(teacher.patch_nodes), None)
-        raise FewStepError(message, key=node and "skip", node=node) from error
+        problem = f"This {teacher.family.name} teacher cannot be trained ({type(error).__name__}: {error})."
+        raise UnsoundTeacher(teacher, {"crash": problem}, "Please report this with your graph.") from error
 
 
 def _is_compilers(error: Exception) -> bool:
@@ -59,14 +57,18 @@ def memory_remedies(config: Config, plan: Plan | None) -> list[str]:
     user_set_keys = plan.user_set_keys if plan else config.model_fields_set
     is_small = config.fp8_base or (plan and is_quantised(plan.teacher.patcher.model.diffusion_model))
     has_fp8 = comfy.model_management.get_torch_device().type != "mps"
-    remedies = {
-        "gradient_checkpointing: true": "gradient_checkpointing" in user_set_keys and not config.gradient_checkpointing,
-        "offload: auto": config.offload not in ("auto", 1) and not config.from_scratch,
-        "fp8_base: true": has_fp8 and not is_small and not config.from_scratch,
-        "precision: bf16": config.precision == "fp32",
-        f"rank: {config.rank // 2}": config.rank > 8,
-        "fewer frames": config.frames > 1
-        or (plan and plan.teacher.own.latent.ndim == 5 and plan.teacher.own.latent.shape[2] > 1),
-        "smaller sizes" if config.sizes else f"a resolution below {config.resolution}": True,
-    }
-    return [remedy for remedy, applies in remedies.items() if applies]
+    latent = plan.teacher.own.latent if plan else None
+    remedies = []
+    if "gradient_checkpointing" in user_set_keys and not config.gradient_checkpointing:
+        remedies.append("gradient_checkpointing: true")
+    if config.offload not in ("auto", 1) and not config.from_scratch:
+        remedies.append("offload: auto")
+    if has_fp8 and not is_small and not config.from_scratch:
+        remedies.append("fp8_base: true")
+    if config.precision == "fp32":
+        remedies.append("precision: bf16")
+    if config.rank > 8:
+        remedies.append(f"rank: {config.rank // 2}")
+    if config.frames > 1 or (latent is not None and latent.ndim == 5 and latent.shape[2] > 1):
+        remedies.append("fewer frames")
+    return [*remedies, "smaller sizes" if config.sizes else f"a resolution below {config.resolution}"]

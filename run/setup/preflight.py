@@ -4,9 +4,8 @@ import logging
 import math
 import os
 import shutil
-from collections.abc import Callable, Iterator
-from contextlib import suppress
-from functools import partial
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import folder_paths
@@ -15,6 +14,7 @@ import psutil
 from ...errors import FewStepError
 from ...files import METADATA, read_header
 from ...host.builtin import catalog
+from ...host.capture.pruning import texts_of
 from ...host.capture.reading import MODEL_FILE, read_source
 from ...host.capture.shorthand import Source
 from ...host.models.loading import find_file
@@ -31,11 +31,26 @@ CONTAINER_LIMIT = Path("/sys/fs/cgroup/memory.max")
 
 def check_machine(config: Config) -> None:
     is_new, problems, files = not RunFolder(config.folder).has_save, [], set()
-    for find in _searches(config, is_new):
+
+    @contextmanager
+    def noting_problems() -> Iterator[None]:
         try:
-            files |= find()
+            yield
         except FewStepError as error:
             problems.append(error)
+
+    for key, kinds in KINDS.items():
+        value = getattr(config, key) if is_new or key != "init" else None
+        for name in [value] if isinstance(value, str) else value or ():
+            if key != "model" or name not in catalog.NAMES:
+                with noting_problems():
+                    files.add(find_file(key, name, *kinds))
+    for key in ("data", "validation"):
+        if (name := getattr(config, key)) and not os.path.exists(path := os.path.expanduser(name)):
+            problems.append(FewStepError(f"{key}: there is no file or folder at {os.path.abspath(path)}.", key=key))
+    if config.workflow:
+        with noting_problems():
+            files |= _graph_files(config)
     if problems:
         raise FewStepError("\n".join(dict.fromkeys(map(str, problems))), key=problems[0].key, node=problems[0].node)
     if files:
@@ -45,27 +60,10 @@ def check_machine(config: Config) -> None:
             _check_disk(config, largest)
 
 
-def _searches(config: Config, is_new: bool) -> Iterator[Callable[[], set[Path]]]:
-    for key, kinds in KINDS.items():
-        value = getattr(config, key) if is_new or key != "init" else None
-        for name in [value] if isinstance(value, str) else value or ():
-            if key != "model" or name not in catalog.NAMES:
-                yield partial(lambda *wanted: {find_file(*wanted)}, key, name, *kinds)
-    yield from (partial(_require_data, key, name) for key in ("data", "validation") if (name := getattr(config, key)))
-    if config.workflow:
-        yield partial(_graph_files, config)
-
-
-def _require_data(key: str, name: str) -> set[Path]:
-    if not os.path.exists(path := os.path.expanduser(name)):
-        raise FewStepError(f"{key}: there is no file or folder at {os.path.abspath(path)}.", key=key)
-    return set()
-
-
 def _graph_files(config: Config) -> set[Path]:
     keys = config.model_dump(include={"workflow", "sampler", "prompt_input", "skip", "text_encoder", "vae"})
-    values = [value for node in read_source(Source(**keys)).build.graph.values() for value in node["inputs"].values()]
-    names = [value for value in values if isinstance(value, str) and MODEL_FILE.search(value)]
+    nodes = read_source(Source(**keys)).build.graph.values()
+    names = [text for node in nodes for text in texts_of(node["inputs"]) if MODEL_FILE.search(text)]
     found = (folder_paths.get_full_path(kind, name) for name in names for kind in folder_paths.folder_names_and_paths)
     return set(map(Path, filter(None, found)))
 

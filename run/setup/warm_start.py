@@ -66,6 +66,9 @@ class WarmStart:
 def _pairs(patcher: Any, tensors: dict[str, Tensor], path: Path) -> dict[str, Tensor]:
     """One pair for each layer, with its scale inside. The parts of a fused layer are stacked."""
     shapes, layers, left = weight_shapes(patcher), defaultdict(list), []
+    # Wan's accelerators also change its modulation, which is no layer.
+    left += [key for key in tensors if key.endswith(".diff_m")]
+    tensors = {key: tensor for key, tensor in tensors.items() if key not in left}
     for target, patch in lora_patches(patcher, tensors, path).items():
         key, window, *reorder = (target, None) if isinstance(target, str) else target
         if not hasattr(patch, "weights"):

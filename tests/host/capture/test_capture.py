@@ -341,7 +341,7 @@ def test_chained_switches_take_no_longer_with_each():
 
 def test_a_guider_that_remembers_is_refused_and_the_cure_works(train_on):
     graph = on_demo(Node("APG", model=DEMO, eta=1.0, norm_threshold=5.0, momentum=-0.5), steps=16)
-    with pytest.raises(FewStepError, match=r'(?s)two answers.*"APG" \(node 1\), with skip: \[1\]'):
+    with pytest.raises(FewStepError, match=r'(?s)remembers earlier.*"APG" \(node 1\).*skip: \[1\]'):
         train_on(graph)
     assert train_on(graph, skip=[1]).trainer.update()["student_gradient_norm"] > 0
 

@@ -11,7 +11,7 @@ from fewstep.errors import FewStepError
 from fewstep.host.capture.choice import choose_sampler
 from fewstep.host.capture.shorthand import Source
 from fewstep.host.capture.teacher import Teacher
-from fewstep.host.network.backprop import differentiable_kernels
+from fewstep.host.patches import differentiable_kernels
 from graphs import ksampler, saved_png, saving, stock_result, teachers_result, text
 from harness import ROOT, Node
 from safetensors.torch import save_file
