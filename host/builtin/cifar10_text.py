@@ -30,11 +30,14 @@ def _log_sigmas(betas: Tensor) -> Tensor:
     return (1 / (1 - betas).cumprod(0) - 1).log() / 2
 
 
+def sdxl_log_sigmas() -> Tensor:
+    return _log_sigmas(torch.linspace(0.00085**0.5, 0.012**0.5, 1000, dtype=torch.float64).square())
+
+
 def pretrained_timesteps() -> Tensor:
     """For each of SDXL's timesteps, the fractional one at which the pretrained model saw that much noise."""
     own = _log_sigmas(torch.linspace(1e-4, 0.02, 1000, dtype=torch.float64))
-    wanted = _log_sigmas(torch.linspace(0.00085**0.5, 0.012**0.5, 1000, dtype=torch.float64).square())
-    above = torch.searchsorted(own, wanted)
+    above = torch.searchsorted(own, wanted := sdxl_log_sigmas())
     return (above - (own[above] - wanted) / (own[above] - own[above - 1])).float()
 
 

@@ -1,0 +1,1 @@
+"""Makes the prompt path of the cifar10_text model."""
