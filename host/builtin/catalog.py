@@ -56,6 +56,8 @@ FAMILY_ROWS: tuple[dict[str, Any], ...] = (
     {"name": "demo", "configs": ("DemoDiT",), **_DEMO},
     {"name": "demo UNet", "configs": ("DemoUNet",), **_DEMO},
 )
+# How the schedule of each family that predicts noise differs from ComfyUI's default, which is SDXL's.
+SCHEDULES = {cifar10.NAME: cifar10.Cifar10.sampling_settings, cifar10_text.NAME: {}, "demo UNet": {}}
 
 
 class BuiltIn(NamedTuple):

@@ -7,13 +7,16 @@ from torch import Tensor
 
 from ...adapter_file import AdapterInfo
 from ...samplers.placement import Placement
+from ..builtin import catalog
 from ..models.model_schedule import schedule_of
 
 _DDPM = {"beta_schedule": "sqrt_linear", "linear_start": 1e-4, "linear_end": 0.02}
 # The families whose adapters may be trained on lower sigmas, and how their schedules differ from ComfyUI's default.
 SCHEDULES = {
-    **{family: {} for family in ("SD1.5", "SDXL", "demo UNet")},
-    **dict.fromkeys(("PixArt-alpha", "PixArt-Sigma", "cifar10"), _DDPM),
+    **catalog.SCHEDULES,
+    "SD1.5": {},
+    "SDXL": {},
+    **dict.fromkeys(("PixArt-alpha", "PixArt-Sigma"), _DDPM),
     "SD x4 upscaler": {"linear_start": 1e-4, "linear_end": 0.02},
 }
 
