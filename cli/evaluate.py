@@ -111,17 +111,18 @@ def evaluate(arguments: Namespace) -> None:
     judged = [setup for setup in setups if setup.steps == main_count(counts)]
     others = [setup for setup in setups if setup not in judged]
     others += [generator.solver(EULER, steps, "Teacher") for steps in counts if steps != own.steps]
+    untrained = generator.untrained(paths[0], main_count(counts))
     with Bar(desc="Sampling", unit="step") as bar:
         comparison = Judge(arguments.count, SHOWN, networks, bar.advance_to, clip_score).compare(
-            own, partial(generator.plain, name="Best solver"), judged, [], others, counts
+            own, partial(generator.plain, name="Best solver"), judged, [], others, counts, untrained
         )
     scores = comparison.table()
     for row in (comparison.own, *comparison.ranked()):
         figures = scores[str(row.setup)]
         figures |= {name: frechet_distance(found, reference[name]) for name, found in row.features.items()}
         figures["recall"] = recall(row.features["fd_dinov2"], reference["fd_dinov2"])
-        listed = (f"{name} {f'{value:.3g}' if isinstance(value, float) else value}" for name, value in figures.items())
-        log.info("%-22s %s", row.setup, ", ".join(listed))
+        listed = [f"{name} {value:.2f}" for name, value in figures.items() if name != "faults"]
+        log.info("%-22s %s", row.setup, ", ".join([*listed, *row.score.faults]))
     verdicts = {row.setup.name: str(verdict(comparison, row, "--count")) for row in comparison.judged}
     log.info("%s", "\n".join(f"{name} ({students[name].name}): {said}" for name, said in verdicts.items()))
     summary = {

@@ -8,6 +8,7 @@ from threading import Thread
 from typing import Any, NamedTuple
 
 import torch
+from scipy.special import stdtrit
 from torch import Tensor
 from torch.nn import functional
 
@@ -81,7 +82,7 @@ class Dino:
 
 
 def pixel_features(pictures: Tensor) -> Tensor:
-    """Thumbnails, which put pictures in order where DINOv2 cannot be had. They miss blur, so they give no verdict."""
+    """Thumbnails, which stand in for DINOv2 where only the pictures are wanted. They miss blur, so show no score."""
     return functional.adaptive_avg_pool2d(pictures.movedim(-1, 1).double() / 127.5 - 1, 32).flatten(1)
 
 
@@ -118,8 +119,17 @@ class Estimate(NamedTuple):
     error: float
     """One standard error."""
 
-    def __str__(self) -> str:
-        return f"{self.value:.2f} ± {self.error:.2f}"
+    def __format__(self, style: str) -> str:
+        return f"{self.value:{style or '.2f'}} ± {self.error:{style or '.2f'}}"
+
+
+def mean_of(values: Tensor) -> Estimate:
+    return Estimate(float(values.mean()), float(values.std() / len(values) ** 0.5) if len(values) > 1 else 0.0)
+
+
+def is_clearly_above(gap: Estimate, count: int, chance: float = 0.025) -> bool:
+    """A one-sided t-test that `gap`, from `count` pictures, is above zero."""
+    return count > 1 and bool(gap.value > stdtrit(count - 1, 1 - chance) * gap.error)
 
 
 def _kernel_sums(first: Tensor, second: Tensor) -> Tensor:

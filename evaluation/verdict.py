@@ -1,62 +1,104 @@
-"""What a comparison shows of one adapter, and what to do about it."""
+"""What a comparison shows of one adapter: is it the same picture, is it as good, and how much faster is it?"""
 
 from typing import NamedTuple
 
 from .judge import Comparison, ScoredSetup
 from .pictures import count_of_steps
+from .score import Score
 
-# On CIFAR-10, a sampler whose pictures are plainly washed out gets 86 to just under 90.
+# On CIFAR-10, a sampler whose pictures are plainly washed out gets a look of 86 to just under 90.
 GOOD_LOOK = 90
-ENOUGH_PICTURES = 32
-TRAIN_LONGER = "Train longer: raise its run's steps or hours, and it goes on from there."
+SAME_LIKENESS = 70
+# A score passes if it reaches its line, and two standard errors below it is no further than this from the line.
+MARGIN = 12
+# Training has changed nothing if it moved the pictures by less than this share of their way to the user's.
+UNCHANGED_SHARE = 0.05
+LEAST_PICTURES, USUAL_PICTURES, LEAST_CLIPS = 16, 32, 8
+YES, NO, UNSURE = "yes", "no", "too close to call"
 
 
 class Verdict(NamedTuple):
     headline: str
-    advice: str = ""
+    lines: tuple[str, ...] = ()
+    """The three answers, and then any advice."""
     is_good: bool = False
-    """Whether the pictures are the user's own and as good, so that more training is not needed."""
+    """Whether the pictures are as good as the user's own and, unless the sampler adds fresh noise, the same ones."""
 
     def __str__(self) -> str:
-        return f"{self.headline} {self.advice}".strip()
+        return "\n".join((self.headline, *self.lines))
 
 
-def _speed(times: float) -> str:
-    return f"{times:.0f} times faster" if times >= 5 else f"{times:.1f} times faster" if times >= 1.05 else "no faster"
+def _answer(low: float, value: float, high: float, line: float) -> str:
+    if value >= line and low >= line - MARGIN:
+        return YES
+    return NO if high < line else UNSURE
 
 
-def verdict(comparison: Comparison, row: ScoredSetup, count_key: str) -> Verdict:
-    """Every "better" and "worse" is a gap of two standard errors. `count_key` sets the number of pictures."""
-    score, plain, count = row.score, comparison.same_time[row], len(row.score.cosines)
-    too_few = Verdict(
-        "Too few pictures to judge.",
-        f"Raise {count_key} to {ENOUGH_PICTURES if count < ENOUGH_PICTURES else 4 * count}.",
-    )
-    if score.look is None or plain.score.look is None:
-        return too_few
-    if not score.beats(plain.score):
-        is_unsure = count < ENOUGH_PICTURES or score.distance < plain.score.distance / 2
-        if is_unsure and not plain.score.beats(score):
-            return too_few
-        found = f"It does not beat {count_of_steps(plain.setup.steps)} of {plain.setup.settings}, at the same cost."
-        advice = "Those are good, so you need no adapter." if plain.score.look >= GOOD_LOOK else TRAIN_LONGER
-        return Verdict("No better than without it.", f"{found} {advice}")
-    if better := [rival for rival in comparison.rivals if rival.score.beats(score)]:
-        best = min(better, key=lambda rival: rival.score.distance).setup
-        return Verdict(f"Worse than {best.name}.", "Use that file, or train longer.")
-    steps, own = count_of_steps(row.setup.steps), comparison.own.setup.steps
-    looks, is_ = ("looks", "is") if row.setup.steps == 1 else ("look", "are")
-    speed = f"{is_} {_speed(comparison.speed(row))}"
-    level = "".join(
-        f"It is not clearly better than {rival.setup.name}. "
-        for rival in comparison.rivals
-        if not score.beats(rival.score)
-    )
-    if score.look >= GOOD_LOOK:
-        return Verdict(f"Good. {steps} {looks} like your {own}, and {speed}.", level.strip(), is_good=True)
+def _is_same(score: Score) -> str:
+    value, error = score.likeness
+    return _answer(value - 2 * error, value, value + 2 * error, SAME_LIKENESS)
+
+
+def _is_as_good(score: Score) -> str:
+    return _answer(score.look_at(-2), score.look_at(0), score.look_at(2), GOOD_LOOK)
+
+
+def _speed(comparison: Comparison, row: ScoredSetup) -> str:
+    times = comparison.speed(row)
+    gain = f"{times:.1f} times faster" if times >= 1.05 else "no faster"
+    return f"Speed: {gain}, in {count_of_steps(row.setup.steps)} for your {comparison.own.setup.steps}."
+
+
+def _is_unchanged(row: ScoredSetup, start: ScoredSetup, own: ScoredSetup) -> bool:
+    now, before, wanted = (next(iter(each.features.values())) for each in (row, start, own))
+    return bool((now - before).square().sum() <= UNCHANGED_SHARE * (wanted - before).square().sum())
+
+
+def _described(row: ScoredSetup) -> str:
+    setup = row.setup
+    return f"{setup} of {setup.settings}" if setup.settings else str(setup)
+
+
+def verdict(comparison: Comparison, row: ScoredSetup, count_key: str, outlook: str = "") -> Verdict:
+    """`count_key` sets the number of pictures. `outlook` says what more training would bring, if it is needed."""
+    score, count = row.score, len(row.score.likenesses)
+    if count < (LEAST_CLIPS if "motion" in row.measures else LEAST_PICTURES):
+        return Verdict("Too few pictures to judge.", (f"Raise {count_key} to {USUAL_PICTURES}.",))
+    same, good = _is_same(score), _is_as_good(score)
+    likeness = f"{same} (likeness {score.likeness:.0f})"
+    if row.setup.adds_noise and same != YES:
+        same, likeness = YES, "not meant to be, since its sampler adds fresh noise"
+    answers = (f"Same picture: {likeness}.", f"As good: {good} ({row}).", _speed(comparison, row))
+    more_pictures = f"Raise {count_key} to {4 * count} to be sure."
+
+    def said(headline: str, *advice: str) -> Verdict:
+        return Verdict(headline, (*answers, *filter(None, advice)), is_good=same == good == YES)
+
+    free = min((comparison.same_time[row], *comparison.untrained), key=lambda each: each.score.rank)
+    rival = min(comparison.rivals, key=lambda each: each.score.rank, default=None)
+    against_rival = ""
+    if rival and _is_unchanged(row, rival, comparison.own):
+        against_rival = f"Training has changed nothing since {rival.setup.name}."
+    elif rival and not score.beats(rival.score):
+        against_rival = f"It is not clearly better than {rival.setup.name}."
+    if _is_same(free.score) == _is_as_good(free.score) == YES and not score.beats(free.score):
+        return said("You need no adapter.", f"This is good already, at the same cost: {_described(free)}.")
+    if same == good == YES:
+        return said("Good.", against_rival)
+    if any(_is_unchanged(row, start, comparison.own) for start in comparison.untrained):
+        return said("Training changed nothing.", "It draws what the untrained model does.", outlook)
+    if not score.beats(free.score):
+        found = f"It does not beat this, at the same cost: {_described(free)} ({free})."
+        if not free.score.beats(score) and score.look_at(2) > free.score.look_at(0) + MARGIN:
+            return said("Too close to call.", found, more_pictures)
+        return said("No better than without it.", found, outlook)
+    if rival and rival.score.beats(score):
+        return said(f"Worse than {rival.setup.name}.", "Use that file.", outlook)
     if (slower := comparison.same_steps[row]).score.beats(score):
-        found = f"With no adapter, {steps} of {slower.setup.settings} {looks} better"
-        cost = f"in {slower.seconds / row.seconds:.1f} times the time"
-        return Verdict("Little better than without it.", f"{found}, {cost}. {TRAIN_LONGER}")
-    headline = f"Better than without it. {steps} {speed} than your {own}, but not yet as good."
-    return Verdict(headline, level + TRAIN_LONGER)
+        found = f"This looks better, in {slower.seconds / row.seconds:.1f} times the time: {_described(slower)}."
+        return said("Little better than without it.", found, outlook)
+    if same == NO:
+        return said("Better than without it, but the pictures are not yours.", against_rival, outlook)
+    if good == NO:
+        return said("Better than without it, but not as good as yours.", against_rival, outlook)
+    return said("Better than without it, and may be good.", against_rival, more_pictures, outlook)

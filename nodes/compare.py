@@ -14,6 +14,7 @@ from ..adapter_file import read_adapter_info
 from ..errors import FewStepError
 from ..evaluation.judge import Comparison, Judge
 from ..evaluation.metrics import Dino, pixel_features
+from ..evaluation.score import LEAST_FOR_KID
 from ..evaluation.verdict import verdict
 from ..host.models.families import family_of
 from ..host.models.paper import without_step_input
@@ -21,7 +22,7 @@ from ..host.sampling.adapters import adapter_names, adapter_path, as_trained, lo
 from ..host.sampling.prompted import prompted_generator
 from ..host.sampling.solvers import Solver
 from ..samplers.schedule import FINEST_STEPS
-from .common import CATEGORY, show_text
+from .common import CATEGORY
 
 NONE = "none"
 ADAPTERS = ("adapter", "adapter_2", "adapter_3")
@@ -29,6 +30,7 @@ MAX_PROMPTS, MAX_PICTURES = 16, 128
 # A model of pictures this small draws so many in no time.
 SMALL_SIDE, SMALL_COUNT = 256, 8
 DOWNLOAD_SECONDS = 60
+NOT_RANKED = "Not ranked: DINOv2, which scores the pictures, could not be downloaded. Connect, and change the seed."
 
 
 def _adapter_input(name: str) -> io.Input:
@@ -40,7 +42,7 @@ class FewStepCompare(io.ComfyNode):
     @classmethod
     def define_schema(cls) -> io.Schema:
         usual = "0 takes the usual one for the model's family."
-        count = "Pictures in a row. 32 give a verdict. 0 is one for each prompt, and 8 or more if they are small."
+        count = "Pictures in a row. A verdict needs 16. 0 is one for each prompt, and 8 or more if they are small."
         stock, own = comfy.samplers.KSampler, "Your usual one, for the top row."
         return io.Schema(
             node_id="FewStepCompare",
@@ -70,12 +72,13 @@ class FewStepCompare(io.ComfyNode):
                 io.Image.Output(display_name="comparison", tooltip="Your row, then the others from the best down."),
                 io.Image.Output(display_name="images", tooltip="Every picture at full size, row by row."),
             ],
+            # ComfyUI then sends its text again whenever the graph runs, also from the cache.
+            is_output_node=True,
         )
 
     @classmethod
     def fingerprint_inputs(cls, **values: Any) -> list[int]:
         """A file that is replaced under the same name is compared again."""
-        show_text(None)
         known = set(adapter_names()) & {values.get(name) for name in ADAPTERS}
         return sorted(adapter_path(name).stat().st_mtime_ns for name in known)
 
@@ -99,28 +102,36 @@ class FewStepCompare(io.ComfyNode):
             negative=negative or (info.negative_prompt if info else ""), solver=Solver(sampler_name, scheduler),
         )  # fmt: skip
         setups = [setup for name, path in paths.items() for setup in generator.adapter(path, [steps], _short(name))]
-        count = count or max(len(lines), SMALL_COUNT * (max(size) <= SMALL_SIDE))
+        count = count or max(len(lines), SMALL_COUNT if max(size) <= SMALL_SIDE else 1)
         dino = None
         with suppress(FewStepError):
             dino = Dino(torch.device("cpu"), DOWNLOAD_SECONDS)
         judge = Judge(count, count, {"scores": dino or pixel_features}, comfy.utils.ProgressBar(1).update_absolute)
-        comparison = judge.compare(generator.own(), generator.plain, setups, plain_steps=[steps])
-        show_text(None, _ranking(comparison, is_rough=dino is None))
-        sheet = comparison.picture(generator.first_captions(min(count, MAX_PROMPTS)))
-        pictures = [picture for row in (comparison.own, *comparison.ranked()) for picture in row.shown]
-        return io.NodeOutput(torch.from_numpy(np.array(sheet))[None] / 255, torch.stack(pictures) / 255)
+        untrained = [setup for path in list(paths.values())[:1] for setup in generator.untrained(path, steps)]
+        comparison = judge.compare(generator.own(), generator.plain, setups, plain_steps=[steps], untrained=untrained)
+        sheet = comparison.picture(generator.first_captions(min(count, MAX_PROMPTS)), has_scores=bool(dino))
+        rows = [comparison.own, *comparison.ranked()] if dino else comparison.rows
+        pictures = torch.stack([picture for row in rows for picture in row.shown])
+        text = ranking(comparison) if dino else NOT_RANKED
+        return io.NodeOutput(torch.from_numpy(np.array(sheet))[None] / 255, pictures / 255, ui={"text": [text]})
 
 
 def _short(name: str) -> str:
     return name.removesuffix(PureWindowsPath(name).suffix)
 
 
-def _ranking(comparison: Comparison, is_rough: bool) -> str:
-    """The best comes first, since the node shows few lines."""
-    ranked = comparison.ranked()
-    lines = [f"{place}. {row.setup}: {comparison.summary(row)}" for place, row in enumerate(ranked, 1)]
-    if is_rough:
-        lines.append("DINOv2 could not be downloaded, so these scores compare pixels, and miss blur.")
-    elif best := next((row for row in ranked if row in comparison.judged), None):
-        lines.append(f"{best.setup.name}: {verdict(comparison, best, 'count')}")
+def ranking(comparison: Comparison) -> str:
+    """What is sure comes first, since the node shows few lines."""
+    ranked, leaders = comparison.ranked(), comparison.leaders()
+    if len(comparison.own.score.likenesses) < LEAST_FOR_KID:
+        lines = ["Too few pictures to rank them surely."]
+    elif len(leaders) > 1:
+        lines = [f"Too close to call: {' or '.join(f'{row.setup}' for row in leaders)}."]
+    else:
+        lines = [f"Best: {leaders[0].setup}."]
+    for place, row in enumerate(ranked, 1):
+        lines.append(f"{place}. {row.setup}: {row}, {comparison.speed(row):.1f}x the speed")
+    adapters = [row for row in ranked if row in comparison.judged]
+    for row in [row for row in adapters if row in leaders] or adapters[:1]:
+        lines.append(f"\n{row.setup.name}: {verdict(comparison, row, 'count')}")
     return "\n".join(lines)

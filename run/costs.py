@@ -73,7 +73,7 @@ class Costs:
         update, (teacher, student, decoding) = seconds_per_update(run), _picture_seconds(run)
         saving, saved_bytes = _cost_of_saves(run)
         preview = COLUMNS * sum(steps * student + decoding for steps in run.info.shown_steps)
-        work = report_work(config, run.info, len(run.net.path.levels) - 1)
+        work = report_work(run.plan, run.info, len(run.net.path.levels) - 1)
         report = sum(map(math.prod, zip(work, (teacher, student, decoding), strict=True)))
         once = {"starting": starting, "encoding": run.encoding.seconds, "the report": report}
         each = {"updates": update, "saves": saving / config.save_every}

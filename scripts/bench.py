@@ -9,19 +9,20 @@ import pack
 import torch
 
 USUAL_SECTIONS = ("sampling", "merging", "counts", "data", "memory")
-# The census needs Chromium and a newer ComfyUI, so it runs only when it is named.
-SECTIONS = (*USUAL_SECTIONS, "census")
+# These run only when named. The census needs Chromium and a newer ComfyUI, and the faults need photographs.
+SECTIONS = (*USUAL_SECTIONS, "census", "faults", "ranking")
 QUICK_SECTIONS = ("sampling", "merging")
 
 
 def on_the_cpu(arguments: argparse.Namespace) -> None:
-    from benchmark import census, counts, memory, merging, resources
+    from benchmark import census, counts, memory, merging, resources, verdicts
     from benchmark.common import OUTPUT, Options, rewrite
 
     options = Options(arguments.quick)
     if not arguments.quick:
         torch.set_num_threads(1)
     sections = resources.SECTIONS | counts.SECTIONS | merging.SECTIONS | memory.SECTIONS | census.SECTIONS
+    sections |= verdicts.SECTIONS
     for name in arguments.only or (QUICK_SECTIONS if arguments.quick else USUAL_SECTIONS):
         table = sections[name](options)
         print(f"\n## {name}\n\n{table}\n", flush=True)

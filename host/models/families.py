@@ -70,7 +70,6 @@ _FEW_STEP: dict[str, Any] = {"guidance": (1, 1), "usual_guidance": 1, "steps": 8
 _SMALL: dict[str, Any] = {"batch_size": 4, "accumulation": 1, "rank": 24}
 _LARGE: dict[str, Any] = {"defaults": {"rank": 16}, "adds_in_place": True}
 _EDITS: dict[str, Any] = _LARGE | {"takes_references": True}
-_VIDEO: dict[str, Any] = {"frames": 33, "defaults": {"report_samples": 0}}
 _PAPER: dict[str, Any] = {"resolution": 256, "fixed_resolution": True, "embedder": "t_embedder", "defaults": _SMALL}
 _IMAGENET: dict[str, Any] = {"prompts": PACK / "demo/imagenet_classes.txt", "takes_classes": True}
 _KONTEXT = {"kontext": {"task": "edit", "usual_guidance": 2.5}}
@@ -93,8 +92,8 @@ FAMILIES = (
     _row("Z-Image", "ZImage", "lumina2", (3, 4, 5), variants={"turbo|zit|distil": _FEW_STEP}),
     _row("Qwen-Image", "QwenImage", "qwen_image", (2, 3, 5), **_QWEN, variants=_QWEN_EDIT),
     _row("Anima", "Anima", None, (3, 4, 6), embedder="t_embedding_norm"),
-    _row("Wan", "WAN21_T2V", "wan", (3, 6, 7), **_VIDEO, resolution=624),
-    _row("Wan 2.2 5B", "WAN22_T2V", "wan", (3, 5, 7), **_VIDEO, resolution=960),
+    _row("Wan", "WAN21_T2V", "wan", (3, 6, 7), frames=33, resolution=624),
+    _row("Wan 2.2 5B", "WAN22_T2V", "wan", (3, 5, 7), frames=33, resolution=960),
     _row("Shortcut paper", "ShortcutPaper", None, (1, 1.5, 2), **_PAPER, **_IMAGENET),
     _row("Shortcut paper faces", "ShortcutPaperFaces", None, (1, 1, 1), **_PAPER, takes_prompts=False),
     *(Family(**row) for row in FAMILY_ROWS),

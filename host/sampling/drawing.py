@@ -1,7 +1,7 @@
 """Draws Examples on ComfyUI's own samplers: as the user would, with a plain sampler, or with an adapter."""
 
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import lru_cache, partial
 from itertools import cycle, islice
@@ -17,6 +17,7 @@ from ...adapter_file import read_adapter_info, read_weights
 from ...evaluation.judge import ImageBatch, SamplerSetup
 from ...samplers.noise import Stream
 from ..models.example import Example, decoded
+from ..models.loading import quick_digest
 from ..models.lora_keys import lora_patches
 from .adapters import apply_adapter, loaded_adapter
 from .samplers import plan_for_adapter
@@ -50,16 +51,16 @@ class ImageGenerator:
     def plain(self, steps: int, name: str = "No adapter") -> list[SamplerSetup]:
         return [self.solver(solver, steps, name) for solver in plain_solvers(self.example(0), steps)]
 
-    def adapter(self, path: Path, counts: Sequence[int], name: str) -> list[SamplerSetup]:
-        """A way for each number of steps. A file that does not fit is refused here, before anything is drawn."""
+    def adapter(self, path: Path, counts: Sequence[int], name: str, strength: float = 1.0) -> list[SamplerSetup]:
+        """A setup for each number of steps. A file that does not fit is refused here, before anything is drawn."""
         info = read_adapter_info(path)
 
         @lru_cache(1)
         def patched(teacher: Any) -> Any:
             if info and info.method != "flow":
-                return apply_adapter(teacher, path, 1.0, info.method)
+                return apply_adapter(teacher, path, strength, info.method)
             student = teacher.clone()
-            student.add_patches(lora_patches(teacher, read_weights(path), path))
+            student.add_patches(lora_patches(teacher, read_weights(path), path), strength)
             return student
 
         def prepare(steps: int, example: Example) -> Example:
@@ -75,26 +76,40 @@ class ImageGenerator:
             return replace(unguided, sampler=sampler, sigmas=sigmas)
 
         settings = "" if info else f"{own_solver(path.name)}, cfg 1"
-        return [self._setup(name, steps, partial(prepare, steps), settings) for steps in counts]
+        adds_noise = info.method == "flash" if info else own_solver(path.name).sampler == "lcm"
+        weights = f"{quick_digest(path)} at {strength}" if strength else f"untrained {info and info.placement}"
+        setups = (self._setup(name, steps, partial(prepare, steps), settings) for steps in counts)
+        return [replace(setup, adds_noise=adds_noise, weights=weights) for setup in setups]
+
+    def untrained(self, path: Path, steps: int) -> list[SamplerSetup]:
+        """The model as this adapter's sampler runs it, with nothing learnt. A model trained from scratch has none."""
+        info = read_adapter_info(path)
+        return [] if info and not info.fingerprint else self.adapter(path, [steps], "Untrained", strength=0.0)
 
     def _setup(self, name: str, steps: int, prepare: Prepare, settings: str = "") -> SamplerSetup:
         example = prepare(self.example(0))
         passes = 1 if example.has_one_scale and example.guider.cfg == 1 else len(example.guider.original_conds)
         return SamplerSetup(name, steps, partial(self._draw, prepare), settings, passes)
 
-    def _draw(self, prepare: Prepare, count: int) -> Iterator[ImageBatch]:
+    def _draw(self, prepare: Prepare, count: int, done: Collection[int] = ()) -> Iterator[ImageBatch]:
+        is_warm = False
         for number, caption in enumerate(self.captions[:count]):
-            own, numbers = self.example(number), range(number, count, len(self.captions))
+            numbers = range(number, count, len(self.captions))
+            if all(each in done for each in numbers):
+                continue
+            own = self.example(number)
             example, generator = prepare(own), torch.Generator().manual_seed(self.seed + number)
-            if not number:
+            if not is_warm:
                 # A model's first call also loads and patches it, which is no part of its time.
-                _sample(
-                    replace(example, sigmas=example.sigmas[: WARMING_STEPS + 1]), *_start(own, 1, torch.Generator()), 0
-                )
+                start = _start(own, 1, torch.Generator())
+                _sample(replace(example, sigmas=example.sigmas[: WARMING_STEPS + 1]), *start, 0)
+                is_warm = True
             size = 1 if own.latent.is_nested else max(1, CELLS_PER_BATCH // own.latent[0, 0].numel())
             for first in range(0, len(numbers), size):
                 batch = numbers[first : first + size]
                 latent, noise = _start(own, len(batch), generator)
+                if all(each in done for each in batch):
+                    continue
                 seed, patcher = self.seed + number, example.guider.model_patcher
                 if not loaded_adapter(patcher) and (first or patcher.load_device.type == "cpu"):
                     # A stock sampler would add the same noise to each batch, and on a CPU the starting noise again.

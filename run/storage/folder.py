@@ -65,6 +65,8 @@ class RunFolder:
         self.cache, self.log, self.tensorboard = path / "cache.sqlite", path / "train.log", path / "tensorboard"
         self.inputs = path / "run_inputs"
         """Copies of its lists of prompts, and the place for its data on another machine."""
+        self.report_cache = path / "report_cache"
+        """What the reports have drawn and measured, so that a later one draws only the new adapter."""
         self.hold = path / "hold"
         """The train node's note that the user paused or stopped the run."""
         self._lock, self._ledger = path / "run.lock", path / "fewstep_files"

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import socket
 import subprocess
 import sys
@@ -58,11 +59,10 @@ def stock(model, steps, cfg, sampler, scheduler, latent=None, negative="", seed=
     return comfy.sample.sample(model, noise, steps, cfg, sampler, scheduler, *texts, latent, seed=fresh, **more)
 
 
-def run_node(monkeypatch, **inputs):
-    said = []
-    monkeypatch.setattr(compare, "show_text", lambda _, text: said.extend(text.splitlines()))
-    sheet, images = compare.FewStepCompare.execute(*parts_of("demo"), **INPUTS | inputs).args
-    return sheet, (images * 255).round().byte(), said
+def run_node(**inputs):
+    output = compare.FewStepCompare.execute(*parts_of("demo"), **INPUTS | inputs)
+    sheet, images = output.args
+    return sheet, (images * 255).round().byte(), output.ui["text"][0].splitlines()
 
 
 @pytest.fixture
@@ -75,19 +75,15 @@ def ruined(tmp_path, monkeypatch):
     return "ruined.safetensors"
 
 
-def test_the_node_ranks_its_rows_and_draws_each_as_the_nodes_would(ruined, monkeypatch):
+def test_the_node_ranks_its_rows_and_draws_each_as_the_nodes_would(ruined):
     own = {"negative": "coat", "sampler_name": "heun", "scheduler": "beta", "count": 16, "teacher_steps": 8, "cfg": 2}
-    sheet, images, said = run_node(monkeypatch, adapter=ruined, adapter_3=SHORTCUT.name, **own)
-    assert [line.split(",")[0] for line in said[:4]] == [
-        "1. demo_shortcut",
-        "2. No adapter",
-        "3. No adapter",
-        "4. ruined",
-    ]
-    assert "look " in said[0]
-    assert "x the speed" in said[0]
-    assert said[4].startswith(("demo_shortcut: Good. 2 steps", "demo_shortcut: Better than without it. 2 steps"))
-    assert (len(images), sheet.shape[1] // 112, sheet.shape[2] > 16 * 112) == (5 * 16, 5, True)
+    sheet, images, said = run_node(adapter=ruined, adapter_3=SHORTCUT.name, **own)
+    assert said[0] == "Best: demo_shortcut, 2 steps."
+    assert {line.split(",")[0][3:] for line in said[2:6]} == {"No adapter", "Untrained", "ruined"}
+    assert re.fullmatch(r"1\. demo_shortcut, 2 steps: look \d+ ± \d+, .*x the speed", said[1])
+    assert said[7].startswith(("demo_shortcut: Good.", "demo_shortcut: Better than without it"))
+    assert "train" not in " ".join(said[7:]).lower()
+    assert (len(images), sheet.shape[1] // 112, sheet.shape[2] > 16 * 112) == (6 * 16, 6, True)
     model = parts_of("demo")[0]
     assert close(images[:1].float(), decoded(stock(model, 8, 2, "heun", "beta", negative="coat")).float(), 0.01)
     patched, latent = apply_adapter(model, SHORTCUT, 1, "shortcut"), {"samples": torch.zeros(8, 4, 14, 14)}
@@ -97,17 +93,15 @@ def test_the_node_ranks_its_rows_and_draws_each_as_the_nodes_would(ruined, monke
         compare.FewStepCompare.execute(patched, *parts_of("demo")[1:], **INPUTS)
 
 
-def test_the_node_ranks_with_no_dinov2_and_gives_every_adapter_the_first_ones_guidance(ruined, monkeypatch):
+def test_the_node_gives_no_score_without_dinov2_and_gives_every_adapter_the_first_ones_guidance(ruined, monkeypatch):
     def offline(*_, **__):
         raise OSError("offline")
 
     monkeypatch.setattr(transformers.Dinov2Model, "from_pretrained", offline)
-    _, images, said = run_node(monkeypatch, adapter=ruined, adapter_2=SHORTCUT.name, count=1)
-    assert "compare pixels" in said[-1]
-    assert "ruined, 2 steps: likeness" in said[-2]
-    place = 1 + next(number for number, line in enumerate(said) if "demo_shortcut" in line)
+    _, images, said = run_node(adapter=ruined, adapter_2=SHORTCUT.name, count=1)
+    assert said == [compare.NOT_RANKED]
     at_4, at_2 = (pictures(student(generator_of("demo", ["bag"], 5, scale), SHORTCUT, 2), 1)[0] for scale in (4, 2))
-    assert torch.equal(images[place], at_4)
+    assert torch.equal(images[2], at_4)
     assert not torch.equal(at_2, at_4)
 
 
@@ -189,12 +183,11 @@ def test_an_epsilon_model_is_also_tried_from_sigma_8():
     assert 7.9 < solver.applied(example, 4).sigmas[0] <= 8 < model.get_model_object("model_sampling").sigma_max
 
 
-def test_labels_beyond_ascii_are_drawn_as_letters():
+def test_a_label_loses_its_accents_and_no_letter():
     def drawn(label):
-        return comparison_picture({label: [torch.zeros(32, 32, 3, dtype=torch.uint8)]}, [label]).tobytes()
+        return comparison_picture({label: [torch.zeros(64, 64, 3, dtype=torch.uint8)]}, [label]).tobytes()
 
-    assert len({drawn(label) for label in ("grün", "grån", "gr\U0010fffdn")}) == 3
-    assert drawn("gr\U0010fffdn") == drawn("gr?n")
+    assert drawn("grün") == drawn("grun") != drawn("grn")
 
 
 @pytest.mark.slow
@@ -205,7 +198,7 @@ def test_eval_judges_each_adapter_and_replaces_no_earlier_scores(ruined, tmp_pat
     words = ["eval", "--adapter", SHORTCUT.name, "--steps", "1", "--output", str(tmp_path)]
     evaluate(build_parser().parse_args([*words, "--count", "4"]))
     first = (tmp_path / "scores.json").read_text()
-    assert json.loads(first)["verdicts"] == {"Student": "Too few pictures to judge. Raise --count to 32."}
+    assert json.loads(first)["verdicts"] == {"Student": "Too few pictures to judge.\nRaise --count to 32."}
     words += ["--adapter", str(tmp_path / ruined), "--reference", str(tmp_path / "real")]
     evaluate(build_parser().parse_args([*words, "--count", "32"]))
     assert (tmp_path / "scores.json").read_text() == first
@@ -213,6 +206,7 @@ def test_eval_judges_each_adapter_and_replaces_no_earlier_scores(ruined, tmp_pat
     assert 0 < summary["scores"]["Student 1, 1 step"]["fd_dinov2"] < summary["scores"]["Teacher, 1 step"]["fd_dinov2"]
     assert summary["verdicts"]["Student 1"].startswith(("Good", "Better than without it"))
     assert summary["verdicts"]["Student 2"].startswith("No better than without it")
+    assert "Untrained, 1 step" in summary["scores"]
     assert Image.open(tmp_path / "eval/comparison.png").height > 5 * 112
 
 

@@ -1,6 +1,7 @@
 """The scores hold at small samples, and the verdict claims no more than they show."""
 
 import re
+from dataclasses import replace
 
 import pytest
 import torch
@@ -41,43 +42,65 @@ def test_the_work_of_scoring_grows_in_proportion(monkeypatch):
     assert sum(pairs) <= 4 * work
 
 
-def setup(name, steps, shift, passes=1):
-    """Its pictures are Gaussian features, moved by `shift`. It yields the odd ones first."""
+def setup(name, steps, shift, passes=1, other=0.0):
+    """Its pictures are Gaussian features, moved by `shift`, with `other` of their variance from another seed."""
 
     def draw(count):
-        values = torch.randn(128, 1, 1, 1, 64, generator=torch.Generator().manual_seed(0)).double()[:count] + shift
+        values, others = torch.randn(2, 128, 1, 8, 8, 1, generator=torch.Generator().manual_seed(0)).double()[:, :count]
+        values = (1 - other) ** 0.5 * values + other**0.5 * others + shift
         for first in (1, 0):
             yield ImageBatch(range(first, count, 2), values[first::2], "", steps * passes)
 
     return SamplerSetup(name, steps, draw, "euler", passes)
 
 
+def compared(adapter, plain=(2, 1), rival=None, untrained=4, count=32, on_progress=lambda *_: None):
+    """`plain` has the shifts at 2 and 4 steps."""
+    return Judge(count, 3, {"values": lambda pictures: pictures.flatten(1)}, on_progress).compare(
+        setup("own", 30, 0, passes=2),
+        lambda steps: [setup("worse", steps, 5, 2), setup("plain", steps, plain[steps // 4], 2)],
+        [adapter],
+        [] if rival is None else [setup("lightning", 4, rival)],
+        untrained=[setup("Untrained", 4, untrained)],
+    )
+
+
 @pytest.mark.parametrize(
-    ("adapter", "plain", "rival", "count", "said"),
+    ("shift", "given", "said"),
     [
-        (0.02, {2: 2, 4: 1}, None, 32, "Good. 4 steps look like your 30, and are 15 times faster."),
-        (0.02, {2: 2, 4: 1}, 0.02, 32, "Good. 4 steps look like .* It is not clearly better than lightning."),
-        (0.5, {2: 2, 4: 1}, None, 32, "Better than without it. 4 steps are 15 times faster .*Train longer.*"),
-        (0.5, {2: 2, 4: 1}, 0.1, 32, "Worse than lightning. Use that file.*"),
-        (1, {2: 2, 4: 0.3}, None, 32, "Little better than without it. With no adapter, 4 steps .* 2.0 times the.*"),
-        (3, {2: 2, 4: 1}, None, 32, "No better than without it. It does not beat 2 steps of euler.*Train longer.*"),
-        (3, {2: 0.02, 4: 0}, None, 8, "No better than without it.* you need no adapter."),
-        (2, {2: 2, 4: 1}, None, 32, "No better than without it.*"),
-        (2, {2: 2, 4: 1}, None, 8, "Too few pictures to judge. Raise count to 32."),
-        (0, {2: 2, 4: 1}, None, 4, "Too few pictures to judge. Raise count to 32."),
+        (0.02, {}, r"Good\.\nSame picture: yes .*\nAs good: yes .*\nSpeed: 15.0 times faster, in 4 steps for your 30."),
+        (0.02, {"rival": 0.02}, "Good.*Training has changed nothing since lightning."),
+        (0.5, {}, "Better than without it, but not as good.*As good: no .*Train on."),
+        (0.5, {"rival": 0.1}, "Worse than lightning.*Use that file.*"),
+        (1, {"plain": (2, 0.3)}, "Little better than without it.*in 2.0 times the time: plain, 4 steps.*"),
+        (3, {}, "No better than without it.*plain, 2 steps of euler.*Train on."),
+        (1, {"untrained": 0.4}, "No better than without it.*Untrained, 4 steps.*"),
+        (1, {"untrained": 1.001}, "Training changed nothing.*"),
+        (3, {"plain": (0.02, 0)}, "You need no adapter.*"),
+        (0, {"count": 8}, "Too few pictures to judge.\nRaise count to 32."),
     ],
 )
-def test_the_verdict_says_what_to_do(adapter, plain, rival, count, said):
+def test_the_verdict_says_what_to_do(shift, given, said):
     progress = []
-    judge = Judge(count, 3, {"values": lambda pictures: pictures.flatten(1)}, lambda *pair: progress.append(pair))
-    comparison = judge.compare(
-        setup("own", 30, 0, passes=2),
-        lambda steps: [setup("worse", steps, 5, 2), setup("plain", steps, plain[steps], 2)],
-        [setup("adapter", 4, adapter)],
-        [] if rival is None else [setup("lightning", 4, rival)],
-    )
-    assert re.fullmatch(said, str(verdict(comparison, comparison.judged[0], "count")))
+    comparison = compared(setup("adapter", 4, shift), **given, on_progress=lambda *pair: progress.append(pair))
+    found = verdict(comparison, comparison.judged[0], "count", "Train on.")
+    assert re.fullmatch(said, str(found), re.DOTALL)
+    assert found.is_good == said.startswith("Good")
     assert "worse" not in [row.setup.name for row in comparison.rows]
     assert torch.equal(torch.stack(comparison.own.shown).flatten(1), comparison.own.features["values"][:3])
     assert len({total for _, total in progress}) == 1
     assert progress[-1][0] == progress[-1][1]
+
+
+@pytest.mark.parametrize("adds_noise", [False, True])
+def test_other_pictures_that_are_as_good_pass_only_for_a_sampler_that_adds_noise(adds_noise):
+    comparison = compared(replace(setup("adapter", 4, 0, other=0.7), adds_noise=adds_noise), count=128)
+    found = verdict(comparison, comparison.judged[0], "count")
+    assert found.lines[1].startswith("As good: yes")
+    assert found.lines[0].startswith("Same picture: not meant to be" if adds_noise else "Same picture: no (")
+    assert found.is_good == adds_noise
+
+
+def test_a_ranking_is_sure_only_of_a_visible_gap():
+    for rival, leaders in ((0.201, {"adapter", "lightning"}), (0.6, {"adapter"})):
+        assert {row.setup.name for row in compared(setup("adapter", 4, 0.2), rival=rival).leaders()} == leaders

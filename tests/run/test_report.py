@@ -2,6 +2,7 @@
 
 import json
 import math
+import re
 import weakref
 from collections import Counter
 
@@ -15,7 +16,10 @@ from fewstep.cli.main import build_parser
 from fewstep.cli.sample import sample
 from fewstep.evaluation.judge import Judge
 from fewstep.host.builtin import demo
+from fewstep.host.sampling import drawing
+from fewstep.host.sampling.adapters import adapter_names
 from fewstep.run import finish, run
+from fewstep.run.setup.plan import plan_run
 from fewstep.run.storage.folder import RunFolder
 from fewstep.run.storage.saves import find_save
 from fewstep.training.config_file import build_config
@@ -80,18 +84,18 @@ def test_the_trained_model_is_gone_before_it_loads_another(tmp_path, monkeypatch
 def test_its_estimate_is_the_work_that_it_does_and_a_resumed_run_still_meets_its_start(tmp_path, monkeypatch):
     rows, measure = Counter(), Judge.measure
 
-    def counting(self, setup, own=None, count=None):
+    def counting(self, setup, own=None, count=0, shown=0):
         rows[setup.name] += (count or self.count) * setup.steps
-        return measure(self, setup, own, count)
+        return measure(self, setup, own, count, shown)
 
     settings = {"init": str(demo.FOLDER / "demo_shortcut.safetensors"), "rank": None}
     train(tmp_path, on_demo(), **settings)
     monkeypatch.setattr(Judge, "measure", counting)
     folder = train(tmp_path, on_demo(), **settings, report_samples=9)
     assert "demo_shortcut.safetensors, 4 steps" in json.loads(folder.scores.read_text())["scores"]
-    config = build_config(LIGHT | {"output": "run", "report_samples": 9})
-    teacher, student, _ = finish.report_work(config, read_adapter_info(folder.adapter), 3)
-    assert (teacher, student) == (rows["Your settings"] + rows["No adapter"], rows["Adapter"])
+    plan = plan_run(build_config(LIGHT | {"output": str(tmp_path / "other"), "report_samples": 9}), None)
+    teacher, student, _ = finish.report_work(plan, read_adapter_info(folder.adapter), 3)
+    assert (teacher, student) == (rows["Your settings"] + rows["No adapter"], rows["Adapter"] + rows["Untrained"])
 
 
 @pytest.mark.usefixtures("open_training", "unreported")
@@ -113,6 +117,66 @@ def test_an_image_to_image_graph_is_judged_on_the_datas_pictures_at_its_own_deno
     train(tmp_path, on_demo(latent_image=start, denoise=0.2, steps=6), data=str(tmp_path / "data"), for_steps=2)
     assert len(comparisons[0].rows) == 4
     assert all(row.shown[0].float().mean() > 200 for row in comparisons[0].rows)
+
+
+@pytest.fixture
+def drawn(monkeypatch):
+    """The name of the row of each picture that a report decodes. Set `stop_at` to interrupt it at that many."""
+
+    class Names(list):
+        stop_at = None
+
+    names, measure, decode, current = Names(), Judge.measure, drawing.decoded, []
+
+    def decoding(vae, latent):
+        if names.stop_at is not None and len(names) >= names.stop_at:
+            raise KeyboardInterrupt
+        names.extend(current[-1:] * len(latent))
+        return decode(vae, latent)
+
+    monkeypatch.setattr(drawing, "decoded", decoding)
+    monkeypatch.setattr(Judge, "measure", lambda *a, **k: (current.append(a[1].name), measure(*a, **k))[1])
+    return names
+
+
+@pytest.mark.slow
+def test_a_stopped_report_goes_on_and_a_later_round_draws_only_the_student(tmp_path, drawn):
+    graph, settings = on_demo(steps=12), {"report_samples": 16, "for_steps": 2, "lr": 1e-7}
+    (whole := tmp_path / "whole").mkdir()
+    expected, everything = train(whole, graph, **settings).record(), list(drawn)
+    assert expected["verdict"].startswith("Training changed nothing.")
+    drawn.clear()
+    for drawn.stop_at in (5, 21, 60):
+        with pytest.raises(KeyboardInterrupt):
+            train(tmp_path, graph, **settings)
+    drawn.stop_at = None
+    folder = train(tmp_path, graph, **settings)
+    assert drawn == everything
+    assert all(row["kid"] == expected["scores"][name]["kid"] for name, row in folder.record()["scores"].items())
+    drawn.clear()
+    assert (
+        "snapshots/result_0000001.safetensors, 2 steps"
+        in train(tmp_path, graph, **settings, steps=2).record()["scores"]
+    )
+    assert drawn == ["Adapter"] * 16
+
+
+@pytest.mark.slow
+@pytest.mark.usefixtures("open_training")
+def test_a_video_model_gets_a_verdict_from_forty_clips(tmp_path, drawn):
+    settings = LIGHT | {"model": str(tiny.write_stand_in("wan", tmp_path)), "resolution": 32, "frames": 9, "steps": 1}
+    del settings["report_samples"], settings["data"]
+    run.train(build_config(settings | {"output": str(tmp_path / "run"), "check_teacher": False}))
+    assert "As good: " in RunFolder(tmp_path / "run").state().verdict
+    assert Counter(drawn) == {"Your settings": 8, "Adapter": 8, "Untrained": 8, "No adapter": 16}
+
+
+def test_its_instructions_name_a_file_that_the_loader_lists(tmp_path, monkeypatch):
+    monkeypatch.setattr(folder_paths, "output_directory", str(tmp_path))
+    (runs := tmp_path / "fewstep").mkdir()
+    page = train(runs, on_demo()).report.read_text()
+    assert re.search("choose (.*?)<", page)[1] in adapter_names()
+    assert "<td>FewStep Shortcut Sampler, 4 steps<" in page
 
 
 def test_sample_draws_a_workflow_with_its_own_settings(tmp_path):

@@ -145,7 +145,7 @@ def test_a_finished_run_says_so_and_refuses_settings_that_would_change_nothing(t
         patch.setattr("fewstep.events.listeners", [events.append])
         train(tmp_path)
     assert "This run is finished" in caplog.text
-    assert (type(events[-1]), events[-1].verdict) == (Done, "Too few pictures to judge. Raise report_samples to 32.")
+    assert (type(events[-1]), events[-1].verdict) == (Done, "Too few pictures to judge.\nRaise report_samples to 32.")
     assert contents(tmp_path, "[asrR]*.*") == before
 
 
@@ -195,11 +195,12 @@ def test_an_earlier_result_scores_as_it_did_and_the_verdict_names_it_if_it_is_be
     settings |= {"lora_layers": "all", "rank": None}
     train(tmp_path, **settings)
     first = json.loads((tmp_path / "scores.json").read_text())
-    assert re.match(r"Good\. 4 steps look like your .*not clearly better than demo_shortcut", first["verdict"])
+    assert re.match(r"(?s)Good\..*has changed nothing since demo_shortcut", first["verdict"])
     train(tmp_path, **settings | {"report_samples": 8})
     assert json.loads((tmp_path / "scores.json").read_text()) == first
     train(tmp_path, **settings | {"steps": 2, "rank": 1})
     second, earlier = json.loads((tmp_path / "scores.json").read_text()), "snapshots/result_0000001.safetensors"
     assert second["scores"][f"{earlier}, 4 steps"]["kid"] == pytest.approx(first["scores"]["Adapter, 4 steps"]["kid"])
-    assert earlier in second["verdict"]
-    assert "Good. 4 steps" in (tmp_path / "snapshots/result_0000001.html").read_text()
+    # The first result is the shipped adapter after one tiny update, so either may come out ahead.
+    assert second["verdict"].startswith((f"Worse than {earlier}", "Worse than demo_shortcut"))
+    assert "<h1>Good." in (tmp_path / "snapshots/result_0000001.html").read_text()
