@@ -1,5 +1,6 @@
 """The node that ranks adapters against the user's own settings and the best plain sampler."""
 
+from collections import defaultdict
 from contextlib import suppress
 from pathlib import PureWindowsPath
 from typing import Any
@@ -132,6 +133,9 @@ def ranking(comparison: Comparison) -> str:
     for place, row in enumerate(ranked, 1):
         lines.append(f"{place}. {row.setup}: {row}, {comparison.speed(row):.1f}x the speed")
     adapters = [row for row in ranked if row in comparison.judged]
+    # Adapters that are level each get a verdict, and share one that is the same for both.
+    names = defaultdict(list)
     for row in [row for row in adapters if row in leaders] or adapters[:1]:
-        lines.append(f"\n{row.setup.name}: {verdict(comparison, row, 'count')}")
+        names[verdict(comparison, row, "count")].append(row.setup.name)
+    lines += [f"\n{', '.join(level)}: {said}" for said, level in names.items()]
     return "\n".join(lines)
