@@ -103,7 +103,7 @@ def _read_workflow(path: Path, runner: Runner, source: Source) -> Reading:
 
 def _outline(graph: Graph) -> dict[str, Any]:
     """Stands in for the editor's workflow, which an Export (API) lacks, so that a node can find itself in it."""
-    nodes = []
+    nodes: list[dict[str, Any]] = []
     for key, node in graph.items():
         typed = [value for value in node["inputs"].values() if not is_link(value)]
         entry = {"id": int(key) if key.isdecimal() else key, "type": node["class_type"], "title": title(graph, key)}

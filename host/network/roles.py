@@ -41,7 +41,7 @@ class LoraRoles:
             and module not in outside
             and (layers == "all" or re.search(ATTENTION_LAYERS, name))
         }
-        shapes = {}
+        shapes: dict[Any, tuple[tuple[int, ...], tuple[int, ...]]] = {}
         for layer in self.layers.values():
             if isinstance(layer, nn.Conv2d):
                 shapes[layer] = (rank, layer.in_channels, *layer.kernel_size), (layer.out_channels, rank, 1, 1)

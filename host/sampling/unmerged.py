@@ -44,7 +44,7 @@ def applied(model: nn.Module, pairs: dict[str, Pair]) -> Iterator[None]:
     """For one call, since all clones share the model."""
     with ExitStack() as hooks:
         for name, pair in pairs.items():
-            layer = model.get_submodule(name)
+            layer: Any = model.get_submodule(name)
             hooks.enter_context(layer.register_forward_hook(partial(add_lora, pair)))
             # Without this flag, newer ComfyUI versions fuse some quantised layers and skip their hooks.
             hooks.callback(setattr, layer, "comfy_force_forward", getattr(layer, "comfy_force_forward", False))
