@@ -33,15 +33,15 @@ class UnsoundTeacher(FewStepError):
         problem = "\n".join(problems.values())
         super().__init__(f"{problem}\n{cure}")
         graph = teacher.graph
-        # The nodes that keys add have ids of their own, which skip cannot name.
-        nodes = [key for key in upstream(graph, [teacher.sampler]) if not key.startswith("fewstep")]
-        nodes = [key for key in nodes if key != teacher.sampler and links(graph, key)]
-        nodes = [key for key in nodes if "MODEL" in output_types(graph[key]["class_type"])]
-        if "denoising" not in problems:
+        nodes = []
+        for key in upstream(graph, [teacher.sampler]) - {teacher.sampler}:
+            kind = graph[key]["class_type"]
+            # The nodes that config keys add have ids of their own, which skip cannot name.
+            if key.startswith("fewstep") or not links(graph, key) or "MODEL" not in output_types(kind):
+                continue
             # A LoRA only changes weights, which can spoil the picture but no other check.
-            nodes = [
-                key for key in nodes if key in teacher.patch_nodes or "lora" not in graph[key]["class_type"].lower()
-            ]
+            if "denoising" in problems or key in teacher.patch_nodes or "lora" not in kind.lower():
+                nodes.append(key)
         nodes.sort(key=lambda key: (key not in teacher.patch_nodes, key))
         self.failure = Failure(set(problems), problem, cure, {key: label(graph, key) for key in nodes})
 

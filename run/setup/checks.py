@@ -122,29 +122,36 @@ def gradient_problem(net: ComfyDenoiser, batch: Batch, answer: Answer) -> str | 
     def velocity() -> Tensor:
         return net.velocity("student", answer.x, answer.level, batch.conditions, torch.tensor([2.0]), answer.level / 2)
 
-    random = [stream.normal_like(weight) * step / weight.shape[1] ** 0.5 for weight in weights]
+    # Directions and gradients stay in system memory, since the card was fitted with no room for them.
+    cpu = torch.device("cpu")
+    random = [stream.normal(weight.shape, cpu) * step / weight.shape[1] ** 0.5 for weight in weights]
     first = _dot_product_test(velocity, weights, random, step)
+    if first.problem:
+        return first.problem
     lengths = torch.stack([gradient.norm() for gradient in first.gradients])
-    # At this length, the gradient moves the output about a third as far as the random direction did.
-    along = [gradient * first.energy / (3 * lengths.square().sum() + 1e-30) for gradient in first.gradients]
-    # These have little effect, so they must move further to show above the rounding.
-    weakest = [4 * move * is_weak for move, is_weak in zip(random, lengths <= lengths.quantile(0.25), strict=True)]
+
+    def weakest(most: Tensor | float) -> list[Tensor]:
+        """These have little effect, so they must move further to show above the rounding."""
+        return [4 * move * (length <= most) for move, length in zip(random, lengths, strict=True)]
+
     # In fp16, a small gradient can underflow to zero.
     if net.dtype != torch.float16 and (idle := int((lengths == 0).sum())):
-        unused = [4 * move * (length == 0) for move, length in zip(random, lengths, strict=True)]
         with torch.no_grad():
-            moved, here = _moved(velocity, weights, unused), velocity()
+            moved, here = _moved(velocity, weights, weakest(0)), velocity()
             if (moved - here).norm() > MARGIN * (velocity() - here).norm() + FLOOR * here.norm():
                 return f"The gradient is wrong: {idle} of {len(weights)} layers get none, though some shape the output."
-    problem = first.problem or _dot_product_test(velocity, weights, along, step).problem
-    return problem or _dot_product_test(velocity, weights, weakest, step).problem
+    for gradient in first.gradients:
+        # At this length, the gradient moves the output about a third as far as the random direction did.
+        gradient *= first.energy / (3 * lengths.square().sum() + 1e-30)
+    problem = _dot_product_test(velocity, weights, first.gradients, step).problem
+    return problem or _dot_product_test(velocity, weights, weakest(lengths.quantile(0.25)), step).problem
 
 
 @torch.no_grad()
 def _moved(velocity: Callable[[], Tensor], weights: Sequence[Tensor], direction: Iterable[Tensor]) -> Tensor:
     kept = [weight.data for weight in weights]
     for weight, move in zip(weights, direction, strict=True):
-        weight.data = weight + move
+        weight.data = weight + move.to(weight.device)
     output = velocity()
     for weight, own in zip(weights, kept, strict=True):
         weight.data = own
@@ -169,7 +176,7 @@ def _dot_product_test(
     # Values of about 1/16 neither overflow nor vanish in an fp16 backward pass.
     scale = 16 * float(change.square().mean().sqrt()) or 1.0
     gradients = torch.autograd.grad(here, weights, change / scale, materialize_grads=True)
-    gradients = tuple(scale * gradient.detach() for gradient in gradients)
+    gradients = tuple(scale * gradient.detach().cpu() for gradient in gradients)
     predicted = float(sum((gradient * move).sum() for gradient, move in zip(gradients, direction, strict=True)))
     # A model that was linear and exact would have no bend, so the bend measures curvature and rounding together.
     energy, noise = float(change.square().sum()), float(bend.square().sum())
