@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from ..errors import FewStepError
-from ..events import Failed
+from ..events import Done, Failed, report
 from .comfyui_flags import add_comfyui_flags, set_environment, start_comfyui_by
 from .export import add_export_command
 from .import_paper import add_import_command
@@ -130,6 +130,7 @@ def _train(arguments: argparse.Namespace, extra: list[str], parent: Parent | Non
 
     if arguments.dry_run:
         run.dry_run(config, confine_to)
+        report(Done("", ""))
         return 0
     return 0 if run.train(config, confine_to) else STOPPED
 
