@@ -1,127 +1,105 @@
-// What the train node's buttons and the menus do.
+// What the buttons and the menus do. `node` is a run's train node in the open workflow, if it has one.
 import { api } from "../../scripts/api.js";
 import { app } from "../../scripts/app.js";
-import { ask, element, fedBy, goTo, idOf, nodeWithId, openDialog, reportLink, tell, viewURL, widget } from "./common.js";
-import { TRAIN, allNodes } from "./common.js";
-import { CanvasEditor, QueuedEditor } from "./editors.js";
-import { modelHolder, speedUp, stepSettings } from "./speed_up.js";
+import { allNodes, asOneEdit, ask, goTo, idOf, recordedJob, runName, setValue, tell, trainNodes, widget } from "./common.js";
+import { originalPrompt, switchToFast } from "./fast.js";
+import { modelChain, taughtPass } from "./passes.js";
+import { TRAIN, fedBy, isLink, settled } from "./queued.js";
 
-export const runName = (node) => widget(node, "output_name").value;
+const GAP = 100;
 
-export const hold = (node, hold) => ask("hold", { run: runName(node), hold });
+export const hold = (run, hold) => ask("hold", { run, hold });
 
-async function queuedGraph(node) {
-  const queued = await app.graphToPrompt();
-  if (!queued.output[idOf(node)]) throw new Error("FewStep Train is muted or bypassed. Turn it on first.");
-  return queued;
+// The open workflow with its train node, or else the job that the run last trained with.
+export async function jobOf(run, node) {
+  const prompt = node && (await originalPrompt());
+  if (prompt?.output[idOf(node)]) return { ...prompt, train: idOf(node), isOpen: true };
+  const job = await recordedJob(run);
+  if (!job) throw new Error(`Open a workflow with a FewStep Train whose output_name is ${run}, and turn that node on.`);
+  return { output: job.graph, workflow: { nodes: [], links: [] }, train: job.node_id };
 }
 
-export async function resume(node) {
-  const queued = await queuedGraph(node);
-  await hold(node, null);
-  await api.queuePrompt(0, queued, { partialExecutionTargets: fedBy(queued.output, idOf(node)) });
+export async function resume(run, node) {
+  const { output, workflow, train, isOpen } = await jobOf(run, node);
+  output[train].inputs.check_only = false;
+  await hold(run, null);
+  await api.queuePrompt(0, { output, workflow }, { partialExecutionTargets: isOpen ? fedBy(output, train) : [train] });
+  if (isOpen) await app.graphToPrompt(); // The panel then names what has changed since the run began.
 }
 
-export async function saveConfig(node) {
-  const place = await ask("config", { graph: (await queuedGraph(node)).output, node: idOf(node) });
+export async function check(run, node) {
+  const { output, workflow, train } = await jobOf(run, node);
+  output[train].inputs.check_only = true;
+  await api.queuePrompt(0, { output, workflow }, { partialExecutionTargets: [train] });
+}
+
+export async function saveConfig(run, node) {
+  const { output, train } = await jobOf(run, node);
+  const place = await ask("config", { graph: output, node: train });
   tell(`Saved as ${place}. In that folder, run train.py on config.yaml.`, "success");
 }
 
-// The run's newest adapter, with the id of the sampler that it learnt from and of the nodes that it replaces.
-const adapterOf = (node, graph) => ask("adapter", { run: runName(node), graph, node: idOf(node) });
-
-const noSampler = ({ name }) => new Error(`No sampler is wired beside this node. Choose ${name} in a FewStep loader.`);
-
-export async function tryNow(node) {
-  const [id, graph] = [idOf(node), (await queuedGraph(node)).output];
-  const adapter = await adapterOf(node, graph);
-  const { sampler } = adapter;
-  const fed = fedBy(graph, sampler ?? id);
-  new QueuedEditor(graph).replace(id, adapter.name);
-  // What still waits for a train node would start it.
-  const trainers = Object.keys(graph).filter((each) => graph[each].class_type === TRAIN);
-  const waiting = trainers.flatMap((each) => fedBy(graph, each));
-  const targets = fed.filter((each) => !waiting.includes(each));
-  if (!targets.length) throw noSampler(adapter);
-  const student = structuredClone(graph);
-  if (sampler) {
-    const editor = new QueuedEditor(student);
-    speedUp(editor, sampler, adapter, stepSettings(editor, sampler, adapter.steps));
-    adapter.without.forEach(editor.bypass);
-  }
-  const figures = element("div", { className: "figures" });
-  const dialog = openDialog("The newest snapshot, on your prompt", figures);
-  const trials = [[student, `With ${adapter.name}`], ...(sampler ? [[graph, "Your graph as it is"]] : [])];
-  const drawn = [];
-  for (const [output, label] of trials) {
-    const figure = element("figure", {}, element("figcaption", {}, label), "Drawing…");
-    figures.prepend(figure);
-    const job = await api.queuePrompt(0, { output }, { partialExecutionTargets: targets });
-    drawn.push(resultOf(job.prompt_id, dialog).then((result) => figure.lastChild.replaceWith(result)));
-  }
-  await Promise.all(drawn);
+// Adds the prompts of the user's saved pictures of this model to those in the box.
+export async function gatherPrompts(run, node) {
+  const { output, train } = await jobOf(run, node);
+  const graph = settled(output);
+  const { teacher, model } = graph[train].inputs;
+  const loader = isLink(teacher) && (modelChain(graph, taughtPass(graph, train) ?? teacher[0]).at(-1)?.link ?? teacher)[0];
+  const names = loader ? Object.values(graph[loader].inputs).filter((value) => typeof value === "string") : [model];
+  const files = names.filter((name) => /\.\w+$/.test(name));
+  const found = await ask("prompts", { models: files.length ? files : names });
+  const typed = widget(node, "prompts").value.split("\n").filter((line) => line.trim());
+  const fresh = found.filter((prompt) => !typed.includes(prompt));
+  if (fresh.length) asOneEdit(() => setValue(node, "prompts", [...typed, ...fresh].join("\n")));
+  tell(found.length ? `Added ${fresh.length} prompts from your saved pictures.` : "No picture in ComfyUI's output folder was made with this model.");
 }
 
-async function resultOf(job, dialog) {
-  while (dialog.open) {
-    const record = (await (await api.fetchApi(`/history/${job}`)).json())[job];
-    if (record) {
-      const [file] = Object.values(record.outputs).flatMap((output) => output.images ?? output.gifs ?? []);
-      const failure = record.status.messages.find(([kind]) => kind === "execution_error")?.[1].exception_message;
-      if (!file) return failure ?? "Nothing was drawn.";
-      const src = viewURL({ filename: file.filename, subfolder: file.subfolder, type: file.type });
-      return /\.(mp4|webm)$/.test(file.filename) ? element("video", { src, controls: true, loop: true }) : element("img", { src });
-    }
-    await new Promise((resolve) => setTimeout(resolve, 500));
-  }
-  return "";
+function linkInto(node, name) {
+  const link = node.graph.getLink(node.inputs.find((input) => input.name === name)?.link);
+  return link && [node.graph.getNodeById(link.origin_id) ?? node.graph.inputNode, link.origin_slot];
 }
 
-// One step of the workflow's undo history.
-function editCanvas(anchor, edit) {
-  app.canvas.emitBeforeChange();
-  try {
-    goTo(edit(new CanvasEditor(anchor)));
-  } finally {
-    app.canvas.emitAfterChange();
-  }
+// The link that brings a sampler on the canvas its model, directly or through a guider.
+function modelOf(node) {
+  const [guider] = linkInto(node, "guider") ?? [];
+  return linkInto(guider?.inputs ? guider : node, "model");
 }
 
-export async function useInGraph(node) {
-  const graph = (await queuedGraph(node)).output;
-  const adapter = await adapterOf(node, graph);
-  if (!adapter.sampler) throw noSampler(adapter);
-  const sampler = nodeWithId(adapter.sampler);
-  const stepping = stepSettings(new QueuedEditor(graph), adapter.sampler, adapter.steps);
-  await app.refreshComboInNodes();
-  editCanvas(sampler, (editor) => {
-    const loader = speedUp(editor, sampler, adapter, stepping);
-    adapter.without.map(nodeWithId).forEach(editor.bypass);
-    editor.mute(node);
-    return loader;
-  });
-  tell(`Your graph now takes ${adapter.steps} steps with ${adapter.name}. FewStep Train is muted.`, "success");
+export const canTeach = (node) => !!node?.inputs && !!node.graph && !node.type.startsWith("FewStep") && !!linkInto(node, "latent_image") && !!modelOf(node);
+
+function addBeside(sampler, values) {
+  const { graph } = sampler;
+  const node = LiteGraph.createNode(TRAIN);
+  const spot = [sampler.pos[0] + sampler.size[0] + GAP, sampler.pos[1]];
+  const covers = ({ pos, size }) => [0, 1].every((axis) => spot[axis] < pos[axis] + size[axis] + GAP && pos[axis] < spot[axis] + node.size[axis]);
+  while (graph.nodes.some(covers)) spot[1] += GAP;
+  node.pos = spot;
+  graph.add(node);
+  const [source, slot] = modelOf(sampler);
+  if (source === graph.inputNode) source.slots[slot].connect(node.inputs[node.findInputSlot("teacher")], node);
+  else source.connect(slot, node, node.findInputSlot("teacher"));
+  for (const [name, value] of Object.entries({ ...values, sampler: String(sampler.id) })) if (widget(node, name)) setValue(node, name, value);
+  node.fewstepLayOut(true);
+  goTo(node);
+  return node;
 }
 
 export async function addTrainNode(sampler) {
-  const others = [...allNodes()].filter(([, node]) => node.type === TRAIN).map(([, node]) => runName(node));
-  const taken = new Set([...others, ...(await ask("runs")).map((run) => run.name)]);
+  const taken = new Set([...trainNodes().map(([, node]) => runName(node)), ...(await ask("runs")).map((run) => run.name)]);
   let number = 1;
   while (taken.has(`my_adapter ${number}`)) number++;
-  editCanvas(sampler, (editor) =>
-    editor.add(TRAIN, {
-      teacher: editor.get(modelHolder(editor, sampler), "model"),
-      sampler: String(sampler.id),
-      output_name: `my_adapter ${number}`,
-      data: "",
-    }),
-  );
+  asOneEdit(() => addBeside(sampler, { output_name: `my_adapter ${number}`, data: "" }));
 }
 
-export async function listRuns() {
-  const rows = (await ask("runs")).map((run) => {
-    const cells = [run.name, run.verdict ?? run.headline, run.has_report ? reportLink(run.name) : ""];
-    return element("tr", {}, ...cells.map((cell) => element("td", {}, cell)));
-  });
-  openDialog("Runs in output/fewstep", rows.length ? element("table", {}, ...rows) : element("p", {}, "None yet."));
+// The switch lives on a train node, so a run whose node is gone gets a new one, with the inputs that it had.
+export async function useInGraph(run, node) {
+  if (!node) {
+    const job = await recordedJob(run);
+    const inputs = job?.graph[job.node_id].inputs ?? { data: "" };
+    const samplers = [...allNodes()].map(([, each]) => each).filter(canTeach);
+    const sampler = [...app.canvas.selectedItems].find(canTeach) ?? samplers.find(({ id }) => String(id) === inputs.sampler) ?? samplers[0];
+    if (!sampler) throw new Error("Open a workflow with a sampler first.");
+    node = asOneEdit(() => addBeside(sampler, { ...inputs, output_name: run }));
+  }
+  await switchToFast(node);
 }

@@ -1,14 +1,24 @@
-// What the scripts share: the server's routes, plain elements, and ways through a graph.
+// What the scripts share: the server's routes, plain elements, and ways through the canvas.
 import { api } from "../../scripts/api.js";
 import { app } from "../../scripts/app.js";
-
-export const TRAIN = "FewStepTrain";
+import { TRAIN } from "./queued.js";
 
 export async function ask(route, body) {
   const reply = await api.fetchApi(`/fewstep/${route}`, body && { method: "POST", body: JSON.stringify(body) });
   if (!reply.ok) throw new Error(await reply.text());
   return reply.json();
 }
+
+// A run's state. If the server refuses its name, or does not answer, that is the state.
+export const askRun = (name) =>
+  ask(`run?run=${encodeURIComponent(name)}`).catch((error) => ({
+    name,
+    state: "failed",
+    headline: error instanceof TypeError ? "ComfyUI is not running." : error.message,
+  }));
+
+// The graph and the train node that a run last trained with, or null.
+export const recordedJob = (name) => ask(`job?run=${encodeURIComponent(name)}`);
 
 // Text only ever becomes a text node, since names, prompts and messages come from users.
 export function element(tag, properties, ...children) {
@@ -28,6 +38,17 @@ export const tellingFailure = (action) => async () => {
     tell(error.response ? String(error) : error.message, "error");
   }
 };
+
+// It takes no second click while its action runs.
+export function button(label, title, action) {
+  const made = element("button", { title }, label);
+  made.onclick = async () => {
+    made.disabled = true;
+    await tellingFailure(action)();
+    made.disabled = false;
+  };
+  return made;
+}
 
 export function openDialog(title, ...children) {
   const close = element("button", { onclick: () => dialog.close() }, "Close");
@@ -64,17 +85,20 @@ export function* allNodes(graph = rootGraph(), path = "") {
 
 export const nodeWithId = (id) => new Map(allNodes()).get(id);
 
-export const idOf = (node) => [...allNodes()].find(([, each]) => each === node)[0];
+export const idOf = (node) => [...allNodes()].find(([, each]) => each === node)?.[0];
 
-// The ids of a queued graph's node and of all that it feeds.
-export function fedBy(graph, id) {
-  const fed = new Set([id]);
-  for (const source of fed) {
-    for (const [key, { inputs }] of Object.entries(graph)) {
-      if (Object.values(inputs).some((value) => Array.isArray(value) && value[0] === source)) fed.add(key);
-    }
+export const trainNodes = () => [...allNodes()].filter(([, node]) => node.type === TRAIN);
+
+export const runName = (node) => widget(node, "output_name").value;
+
+// One step of the workflow's undo history.
+export function asOneEdit(edit) {
+  app.canvas.emitBeforeChange();
+  try {
+    return edit();
+  } finally {
+    app.canvas.emitAfterChange();
   }
-  return [...fed];
 }
 
 export function goTo(node) {

@@ -1,80 +1,137 @@
-// The panel of FewStep Train: a picker for `data`, the buttons, and the state that nodes/train_status.py describes.
+// The panel of FewStep Train: its buttons, the Fast / Original switch, and the state that nodes/train/status.py describes.
 import { app } from "../../scripts/app.js";
-import { hold, listRuns, resume, runName, saveConfig, tryNow, useInGraph } from "./actions.js";
-import { ask, element, goTo, nodeWithId, reportLink, setValue, tellingFailure, viewURL } from "./common.js";
+import { check, gatherPrompts, saveConfig } from "./actions.js";
+import { chart } from "./chart.js";
+import { ask, askRun, button, element, goTo, idOf, nodeWithId, recordedJob, reportLink, runName, setValue, tell } from "./common.js";
+import { tellingFailure, viewURL } from "./common.js";
+import { fastAdapter, switchToFast, switchToOriginal } from "./fast.js";
+import { idleInputs, showsMore, toggleMore } from "./inputs.js";
+import { taughtPass } from "./passes.js";
+import { changesBetween, settled } from "./queued.js";
+import { Buttons, GOING, RUN_BUTTONS, listRuns } from "./runs.js";
 
-const HEIGHT = 230;
-const GOING = ["training", "waiting"];
-const HALTED = ["paused", "stopped", "interrupted"];
-const feedsLoader = (node) => node.outputs[0].links?.length > 0;
-// Each with its tooltip, when it shows, and what it does.
-const BUTTONS = {
-  Pause: ["Saves, and waits for Resume", (run) => GOING.includes(run.state), (node) => hold(node, "paused")],
-  Resume: ["Goes on from the last save", (run) => HALTED.includes(run.state), resume],
-  Stop: [
-    "Saves, and makes the newest snapshot this node's adapter",
-    (run) => [...GOING, "paused", "interrupted"].includes(run.state),
-    (node) => hold(node, "stopped"),
-  ],
-  "Try it now": ["Draws your prompt with the newest snapshot and without", (run) => run.adapter, tryNow],
-  "Use in this graph": [
-    "Puts the adapter and its sampler in place of yours",
-    (run, node) => run.adapter && ["finished", "stopped"].includes(run.state) && !feedsLoader(node),
-    useInGraph,
-  ],
-  "Show the node": ["Goes to the node at fault", (run) => run.culprit, (_, run) => goTo(nodeWithId(run.culprit))],
-  "Save as config": ["Writes this job for train.py", (run) => !GOING.includes(run.state), saveConfig],
-  "All runs": ["Lists the runs, with their verdicts and reports", () => true, listRuns],
-};
+const HEIGHT = 400;
+const MOST_CHANGES = 5;
+const OFF_MODES = [2, 4];
+
+const isUnstarted = (run) => ["new", "checked", "failed"].includes(run.state) && !run.adapter;
+const line = (className) => (text) => text && element("p", { className }, text);
 
 export class Panel {
   run = {};
+  changes = [];
   headline = element("p");
   rest = element("div");
 
   constructor(node) {
     this.node = node;
-    this.buttons = Object.entries(BUTTONS).map(([label, [title, , action]]) => {
-      const onclick = tellingFailure(() => action(node, this.run));
-      return element("button", { title, onclick, hidden: true }, label);
-    });
-    const status = element("div", { className: "status" }, this.headline, this.rest);
-    const parts = [dataPicker(node), element("div", { className: "buttons" }, ...this.buttons), status];
-    const panel = element("div", { className: "fewstep fewstep-train" }, ...parts);
+    const table = {
+      "Gather my prompts": ["Adds the prompts of the pictures that you saved with this model", isUnstarted, gatherPrompts],
+      Check: ["Says the time and the memory that training will take. Trains nothing", isUnstarted, check],
+      ...RUN_BUTTONS,
+      "Show the node": ["Goes to the node at fault", () => nodeWithId(this.error?.culprit), () => goTo(nodeWithId(this.error.culprit))],
+      "Save as config": ["Writes this job for train.py", (run) => showsMore(node) && !GOING.includes(run.state), saveConfig],
+      "All runs": ["Lists the runs, with their buttons, verdicts and reports", () => true, listRuns],
+    };
+    this.buttons = new Buttons(table, () => [runName(node), node]);
+    const andDraw = (action) => async () => {
+      await action(node);
+      this.draw();
+    };
+    this.more = button("More settings", "Shows or hides the other inputs", andDraw(toggleMore));
+    this.buttons.element.append(this.more);
+    this.fast = button("Fast", "Draws this graph with the run's latest adapter", andDraw(switchToFast));
+    this.original = button("Original", "Draws this graph as you made it", andDraw(switchToOriginal));
+    this.switch = element("div", { className: "switch", hidden: true }, this.fast, this.original);
+    this.picker = dataPicker(node);
+    const status = element("div", { className: "status", tabIndex: 0 }, this.headline, this.rest);
+    // Nodes 2.0 would zoom the canvas in place of scrolling.
+    status.dataset.captureWheel = "true";
+    status.onpointerenter = () => document.activeElement?.matches("input, textarea, select") || status.focus({ preventScroll: true });
+    const panel = element("div", { className: "fewstep fewstep-train" }, this.picker, this.switch, this.buttons.element, status);
     // A click must not select this node, since a button may have selected another.
     const options = { serialize: false, selectOn: [], getMinHeight: () => HEIGHT };
     // The option keeps it out of the queued graph, and the property out of the saved workflow.
     node.addDOMWidget("status", "fewstep_status", panel, options).serialize = false;
   }
 
+  // A failure belongs to the node that asked, which may not be the one whose run it is.
+  get error() {
+    const { error, state } = this.run;
+    return error && (state === "failed" || error.asker === idOf(this.node)) ? error : undefined;
+  }
+
   async refresh() {
-    const failed = (error) => ({ state: "failed", headline: error instanceof TypeError ? "ComfyUI is not running." : error.message });
-    const [last, run] = [this.run, await ask(`run?run=${encodeURIComponent(runName(this.node))}`).catch(failed)];
+    const [last, run] = [this.run, await askRun(runName(this.node))];
+    const hasEnded = last.name === run.name && GOING.includes(last.state) && !GOING.includes(run.state);
+    if (hasEnded && run.adapter) app.refreshComboInNodes();
+    if (hasEnded && run.state === "finished" && fastAdapter(this.node)?.run === run.name) {
+      await tellingFailure(() => switchToFast(this.node, { alone: true }))();
+    }
     this.run = run;
+    if (last.name !== run.name) this.changes = [];
+    else if (last.state !== run.state) await this.compareGraphs();
+    this.draw();
+  }
+
+  // `graph` is about to be queued, and `report` says what Fast makes of it.
+  noteQueued(graph, id, report) {
+    Object.assign(this, { queued: { graph, id }, report });
+    tellingFailure(() => this.compareGraphs())();
+  }
+
+  async compareGraphs() {
+    if (!this.queued || !this.run.adapter) return;
+    const [{ graph, id }, job] = [this.queued, await recordedJob(this.run.name)];
+    const began = job && settled(job.graph);
+    const [was, is] = [job && taughtPass(began, job.node_id), taughtPass(graph, id)];
+    const changes = was && is ? changesBetween(began, was, graph, is) : [];
+    if (changes.length && !this.changes.length) tell(`${this.run.name} keeps the graph that it began with. ${changes[0]}`, "warn");
+    this.changes = changes;
+    this.draw();
+  }
+
+  draw() {
+    const { node, run } = this;
+    const adapter = !OFF_MODES.includes(node.mode) && fastAdapter(node);
     this.headline.className = `headline ${run.state}`;
     const headline = [run.headline, run.detail].filter(Boolean).join("\n");
     if (this.headline.textContent !== headline) this.headline.textContent = headline;
-    Object.values(BUTTONS).forEach(([, shows], index) => (this.buttons[index].hidden = !shows(run, this.node)));
+    this.buttons.show(run);
+    this.more.textContent = showsMore(node) ? "Fewer settings" : "More settings";
+    this.picker.hidden = !showsMore(node);
+    this.switch.hidden = !(run.adapter || adapter);
+    this.fast.ariaPressed = !!adapter;
+    this.original.ariaPressed = !adapter;
+    const warnings = [...(adapter ? (this.report?.slow ?? []) : []), ...idleInputs(node)];
+    if (this.changes.length) {
+      const cure = "The run keeps the graph that it began with. To learn this one, choose a new output_name.";
+      warnings.push([...this.changes.slice(0, MOST_CHANGES), cure].join("\n"));
+    }
+    let position = adapter && `Fast, with ${adapter.name}. ${this.report?.summary ?? ""}`;
+    if (adapter && run.result && (adapter.run !== run.name || adapter.result !== run.result)) position += " Press Fast again for the newer adapter.";
+    const shown = { ...run, headline: null, detail: null, error: run.state !== "failed" && this.error?.text, position, own: warnings };
     // Drawn again only when it changes, so that the picture does not flicker and text can be selected.
-    const steady = (each) => JSON.stringify({ ...each, headline: null, detail: null });
-    if (steady(last) !== steady(run)) this.rest.replaceChildren(...details(run));
-    if (GOING.includes(last.state) && !GOING.includes(run.state) && run.adapter) app.refreshComboInNodes();
+    if (this.drawn !== (this.drawn = JSON.stringify(shown))) this.rest.replaceChildren(...details(shown));
   }
 }
 
-function details({ name, verdict, has_report, picture, warnings = [], notes = [] }) {
-  const line = (className) => (text) => element("p", { className }, text);
-  const parts = [verdict && line("verdict")(verdict), has_report && reportLink(name), ...warnings.map(line("warning"))];
+function details({ name, error, position, own, verdict, has_report, picture, rounds, warnings = [], notes = [] }) {
+  const parts = [line("failed")(error), line("position")(position), ...own.map(line("warning")), line("verdict")(verdict)];
+  const figures = element("div", { className: "figures" });
   if (picture) {
     const [filename, ...folders] = picture[0].split("/").reverse();
     const src = viewURL({ filename, subfolder: ["fewstep", name, ...folders].join("/"), type: "output", t: picture[1] });
-    parts.push(element("a", { href: src, target: "_blank" }, element("img", { src, alt: "Teacher and student" })));
+    figures.append(element("a", { href: src, target: "_blank" }, element("img", { src, alt: "Teacher and student" })));
   }
-  return [...parts.filter(Boolean), ...notes.map(line("note"))];
+  const beside = [chart(rounds?.points ?? []), line("outlook")(rounds?.outlook), has_report && reportLink(name)].filter(Boolean);
+  if (beside.length) figures.append(element("div", {}, ...beside));
+  parts.push(figures);
+  return [...parts, ...warnings.map(line("warning")), ...notes.map(line("note"))].filter(Boolean);
 }
 
 function dataPicker(node) {
-  const picker = element("select", { ariaLabel: "Pick data from the input folder" });
+  const picker = element("select", { ariaLabel: "Pick data from the input folder", hidden: true });
   let listed;
   async function refresh() {
     const names = await ask("data");

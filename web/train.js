@@ -1,51 +1,59 @@
 // Adds the panel and the menu items to the front end.
 import { api } from "../../scripts/api.js";
 import { app } from "../../scripts/app.js";
-import { addTrainNode, listRuns, useInGraph } from "./actions.js";
-import { TRAIN, allNodes, ask, element, nodeWithId, rootGraph, setValue, tell, tellingFailure, widget } from "./common.js";
-import { CanvasEditor } from "./editors.js";
+import { addTrainNode, canTeach } from "./actions.js";
+import { ask, element, nodeWithId, rootGraph, setValue, tell, tellingFailure, trainNodes, widget } from "./common.js";
+import { fastAdapter, rewriteQueuedGraphs, switchToFast, switchToOriginal } from "./fast.js";
+import { addLayOut } from "./inputs.js";
 import { Panel } from "./panel.js";
-import { isSampler } from "./speed_up.js";
+import { TRAIN } from "./queued.js";
+import { listRuns, refreshRuns } from "./runs.js";
 
 const REFRESH_MS = 1000;
 const ADD = "FewStep: train a faster version";
 const WIRED_ADAPTER = "needs FewStep Train, which is muted or gone";
-// The inputs that a wired teacher replaces, with the values that they have until the user chooses.
-const FILE_PICKERS = { model: "demo", text_encoder: "none", text_encoder_2: "none", text_encoder_3: "none", vae: "none" };
+const WIDTH = 500;
 
 const panels = new WeakMap();
-const canTeach = (node) => !!node?.inputs && isSampler(new CanvasEditor(node), node);
-
-function hidePickers(node) {
-  const isWired = node.inputs.find(({ name }) => name === "teacher")?.link != null;
-  for (const [name, unchosen] of Object.entries(FILE_PICKERS)) {
-    const picker = widget(node, name);
-    const hidden = isWired && picker.value === unchosen;
-    if (hidden === !!picker.hidden) continue;
-    picker.hidden = picker.options.hidden = hidden;
-    if (!hidden) node.expandToFitContent();
-    node.setDirtyCanvas(true, true);
-  }
-}
 
 // Without its link a loader falls back on its own widget, whose adapter would pass for this run's.
 function markLoaders(node) {
   for (const loader of node.getOutputNodes(0) ?? []) {
-    const adapter = widget(loader, "adapter");
-    if (adapter && new CanvasEditor(loader).get(loader, "adapter")[0] === node) adapter.value = WIRED_ADAPTER;
+    const [adapter, slot] = [widget(loader, "adapter"), loader.findInputSlot("adapter")];
+    if (adapter && slot >= 0 && loader.getInputNode(slot) === node) adapter.value = WIRED_ADAPTER;
   }
 }
 
 async function refreshPanels() {
-  const nodes = [...allNodes()].map(([, node]) => node).filter((node) => panels.has(node));
-  nodes.forEach(hidePickers);
+  const nodes = trainNodes().map(([, node]) => node).filter((node) => panels.has(node));
+  nodes.forEach((node) => node.fewstepLayOut());
   nodes.forEach(markLoaders);
   await Promise.all(nodes.map((node) => panels.get(node).refresh()));
+  await refreshRuns(nodes.map((node) => panels.get(node).run));
+}
+
+// ComfyUI's own report can bury our sentence in a log. A train node shows its errors itself.
+function showErrorsOnNodes() {
+  const write = (nodeId, text) => api.dispatchCustomEvent("progress_text", { nodeId, text });
+  let marked;
+  api.addEventListener("execution_start", () => {
+    if (marked) write(marked, " "); // The front end ignores an empty text.
+    marked = undefined;
+  });
+  api.addEventListener("execution_error", ({ detail }) => {
+    if (!detail.exception_type?.endsWith("FewStepError") || detail.node_type === TRAIN) return;
+    const [id, text] = [String(detail.node_id), detail.exception_message.trim()];
+    // The nodes that Fast adds are not on the canvas.
+    if (nodeWithId(id)) write((marked = id), text);
+    else tell(text, "error");
+  });
 }
 
 async function keepRefreshing() {
   try {
     if (!document.hidden) await refreshPanels();
+  } catch (error) {
+    console.warn("FewStep could not refresh its runs.", error);
   } finally {
     setTimeout(keepRefreshing, REFRESH_MS);
   }
@@ -78,7 +86,10 @@ app.registerExtension({
   menuCommands: [{ path: ["FewStep"], commands: ["FewStep.AddTrainNode", "FewStep.Runs"] }],
   getSelectionToolboxCommands: (item) => (canTeach(item) ? ["FewStep.AddTrainNode"] : []),
   getNodeMenuItems(node) {
-    if (node.type === TRAIN) return [{ content: "FewStep: use in this graph", callback: tellingFailure(() => useInGraph(node)) }];
+    if (node.type === TRAIN) {
+      const [content, action] = fastAdapter(node) ? ["FewStep: switch to Original", switchToOriginal] : ["FewStep: switch to Fast", switchToFast];
+      return [{ content, callback: tellingFailure(() => action(node)) }];
+    }
     return canTeach(node) ? [{ content: ADD, callback: tellingFailure(() => addTrainNode(node)) }] : [];
   },
   setup() {
@@ -91,17 +102,22 @@ app.registerExtension({
       const [run] = detail.output?.fewstep ?? [];
       if (["paused", "stopped"].includes(run?.state)) tell(`${run.name}: ${run.headline}`);
     });
+    showErrorsOnNodes();
+    rewriteQueuedGraphs((node) => panels.get(node));
     keepRefreshing();
   },
   nodeCreated(node) {
     if (node.comfyClass === TRAIN) {
       panels.set(node, new Panel(node));
-      after(node, "onConfigure", () => hidePickers(node));
+      addLayOut(node);
+      node.size[0] = WIDTH;
+      node.fewstepLayOut(true);
+      after(node, "onConfigure", () => node.fewstepLayOut());
     }
     if (!node.comfyClass?.startsWith("FewStep")) return;
     for (const each of node.widgets?.filter(({ name }) => /^(adapter|init)/.test(name)) ?? []) {
       after(each, "callback", (adapter) => ask("keep", { adapter }));
     }
   },
-  afterConfigureGraph: refreshPanels,
+  afterConfigureGraph: () => refreshPanels().catch(console.warn),
 });

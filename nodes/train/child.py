@@ -17,13 +17,13 @@ from typing import Any, BinaryIO
 
 import psutil
 
-from ...cli.parent import EVENTS_NAME, POLL_SECONDS
+from ...cli.parent import EVENTS_NAME, POLL_SECONDS, SECONDS_TO_SAVE
 from ...errors import FewStepError
-from ...events import Event, Failed, Progress, from_json
+from ...events import Done, Event, Failed, Progress, from_json
 from ...host.bootstrap import PACK
 
-# Far beyond any update and its save. It frees ComfyUI's queue from a child that hangs.
-SECONDS_TO_SAVE = 3600
+# A child ends itself when a stop takes too long. This is for one that hangs too hard even for that, before it trains.
+SECONDS_TO_EXIT = 15
 LAST_LINES = 12
 
 
@@ -35,22 +35,25 @@ def python_command() -> list[str]:
 
 def run_child(
     job: dict[str, Any], options: list[str], scratch: Path, log_path: Path, listener: Callable[[Event], None],
-    must_stop: Callable[[], bool],
+    must_stop: Callable[[], bool], is_training: Callable[[], bool],
 ) -> bool:  # fmt: skip
     """Runs train.py on what `Parent` reads from `job`. False if it had to stop, which it does after saving."""
-    job_path, failures = scratch / "job.json", []
+    job_path = scratch / "job.json"
+    ends: list[Done | Failed] = []
 
     def follow(events: BinaryIO) -> None:
         for event in _new_events(events):
             listener(event)
-            if isinstance(event, Failed):
-                failures.append(event)
+            if isinstance(event, Done | Failed):
+                ends.append(event)
 
     job_path.write_text(json.dumps(job | {"parent": os.getpid()}))
     command = [*python_command(), str(PACK / "train.py"), str(job_path), "--child-of-node", *options]
     (scratch / EVENTS_NAME).touch()
     with log_path.open("ab") as log, (scratch / EVENTS_NAME).open("rb") as events:
-        child = subprocess.Popen(command, stdin=subprocess.DEVNULL, stdout=log, stderr=log)
+        # On Windows, closing a console ends every process that shares it, with no time to save.
+        flags = getattr(subprocess, "CREATE_NO_WINDOW", 0)
+        child = subprocess.Popen(command, stdin=subprocess.DEVNULL, stdout=log, stderr=log, creationflags=flags)
         try:
             while child.poll() is None and not must_stop():
                 follow(events)
@@ -59,13 +62,15 @@ def run_child(
             job_path.unlink()
             if was_stopped := child.poll() is None:
                 listener(Progress("Saving and stopping"))
-                _wait_or_kill(child)
+                _wait_or_kill(child, is_training)
         follow(events)
-    if failures:
-        raise FewStepError(failures[-1].cure, key=failures[-1].key, node=failures[-1].node)
-    if child.returncode and not was_stopped:
+    if ends and isinstance(failure := ends[-1], Failed):
+        raise FewStepError(failure.cure, key=failure.key, node=failure.node)
+    # A custom node can end the process with exit code 0, so success also needs the trainer's own word.
+    has_ended = bool(ends) and not child.returncode
+    if not (has_ended or was_stopped):
         raise Crash(child.returncode, log_path)
-    return not child.returncode
+    return has_ended
 
 
 class Crash(FewStepError):
@@ -77,7 +82,7 @@ class Crash(FewStepError):
             super().__init__(f"{cause}, or add swap space, then run again.")
         else:
             last_lines = "\n".join(log.read_text("utf-8", "replace").splitlines()[-LAST_LINES:])
-            super().__init__(f"The trainer crashed. Run again, and report this if it recurs:\n{last_lines}")
+            super().__init__(f"The trainer ended early. Run again, and report this if it recurs:\n{last_lines}")
 
 
 def _new_events(file: BinaryIO) -> Iterator[Event]:
@@ -89,11 +94,12 @@ def _new_events(file: BinaryIO) -> Iterator[Event]:
             yield from_json(line)
 
 
-def _wait_or_kill(child: subprocess.Popen[bytes]) -> None:
-    try:
-        child.wait(SECONDS_TO_SAVE)
-    except subprocess.TimeoutExpired:
-        for descendant in psutil.Process(child.pid).children(recursive=True):
-            descendant.kill()
-        child.kill()
-        child.wait()
+def _wait_or_kill(child: subprocess.Popen[bytes], is_training: Callable[[], bool]) -> None:
+    asked = time.monotonic()
+    while child.poll() is None:
+        if time.monotonic() > asked + (SECONDS_TO_SAVE if is_training() else SECONDS_TO_EXIT):
+            with suppress(psutil.NoSuchProcess):
+                for descendant in psutil.Process(child.pid).children(recursive=True):
+                    descendant.kill()
+            child.kill()
+        time.sleep(POLL_SECONDS)

@@ -1,9 +1,6 @@
 """The train node's `data`: what the input folder offers, and where a typed name leads."""
 
 import os
-from collections import deque
-from collections.abc import Iterator
-from itertools import islice
 from pathlib import Path
 
 import folder_paths
@@ -12,7 +9,7 @@ from ...errors import FewStepError
 from ...training.data.tables import TABLE_SUFFIXES
 
 DATA_SUFFIXES = (".txt", ".tar", *TABLE_SUFFIXES)
-CHOICE_DEPTH = 3
+CHOICE_PATTERNS = ("[!.]*", "[!.]*/[!.]*", "[!.]*/[!.]*/[!.]*")
 MAX_CHOICES = 500
 
 
@@ -48,18 +45,11 @@ def files_around(data: Path) -> list[Path]:
 
 def data_choices() -> list[str]:
     """Folders, prompt files, tables and shards, but no captions. Past the limit, the deepest are left out."""
-    return sorted(islice(_choices(input_folder()), MAX_CHOICES), key=str.casefold)
-
-
-def _choices(inputs: Path) -> Iterator[str]:
-    waiting = deque([Path()])
-    while waiting:
-        place = waiting.popleft()
-        _, folders, files = next(os.walk(inputs / place), ("", [], []))
-        captioned = {Path(name).stem for name in files if not name.lower().endswith(DATA_SUFFIXES)}.union(files)
-        offered = [name for name in files if name.lower().endswith(DATA_SUFFIXES) and Path(name).stem not in captioned]
-        for name in sorted(folders) + sorted(offered):
-            if not name.startswith(".") and Path(os.path.realpath(inputs / place / name)).is_relative_to(inputs):
-                yield (place / name).as_posix()
-                if name in folders and len(place.parts) + 1 < CHOICE_DEPTH:
-                    waiting.append(place / name)
+    inputs = input_folder()
+    paths = [path for pattern in CHOICE_PATTERNS for path in inputs.glob(pattern)]
+    # A caption is named as its picture is, with or without the picture's suffix.
+    others = [path for path in paths if path.suffix.lower() not in DATA_SUFFIXES and not path.is_dir()]
+    pictures = {*others, *(path.with_suffix("") for path in others)}
+    offered = [path for path in paths if path.is_dir() or not {path, path.with_suffix("")} & pictures]
+    inside = [path for path in offered if Path(os.path.realpath(path)).is_relative_to(inputs)]
+    return sorted((path.relative_to(inputs).as_posix() for path in inside[:MAX_CHOICES]), key=str.casefold)

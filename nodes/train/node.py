@@ -15,9 +15,7 @@ from ...host.sampling.adapters import adapter_names
 from ...host.sampling.export import KeyStyle
 from ...training.config import Task
 from ..common import CATEGORY, running_server
-from . import cache as train_cache
-from . import queue as train_queue
-from .job import NONE, Job, model_names
+from .job import BUILT_IN_CHOICES, ENCODERS, NONE, Job, model_names
 from .runs import NamedRun
 from .status import describe
 from .turn import Turn
@@ -37,10 +35,11 @@ def _choice(name: str, options: Iterable[str], tooltip: str, optional: bool = Tr
 
 def _inputs() -> list[io.Input]:
     """Saved workflows hold their values by position, so new ones come last."""
-    teachers, encoders = model_names("checkpoints", "diffusion_models"), [NONE, *model_names("text_encoders")]
+    teachers = [*BUILT_IN_CHOICES, *model_names("checkpoints", "diffusion_models")]
+    encoders = [NONE, *model_names("text_encoders")]
     no_sampler = "Needed only in a graph with no sampler."
     return [
-        _choice("model", ["demo", *teachers], "The teacher's file, unless teacher is wired.", optional=False),
+        _choice("model", teachers, "The teacher's file, unless teacher is wired.", optional=False),
         _choice("method", LOADER_NODES, "Shortcut has a guidance slider. Flash is a plain LoRA.", optional=False),
         _text("data", "Prompts or captioned pictures in ComfyUI's input folder. Empty for ours.", "demo", False),
         _text("output_name", "Names the run in output/fewstep and the adapter in models/loras.", "my_adapter", False),
@@ -48,10 +47,10 @@ def _inputs() -> list[io.Input]:
         _count("batch_size", 4096, "Images per update, times any accumulation in config."),
         _count("resolution", 4096, "Side in pixels.", step=16),
         _choice("task", get_args(Task), "What conditions the model beside text, in a graph with no sampler."),
-        *(_choice(f"text_encoder{end}", encoders, "For a model file that holds none.") for end in ("", "_2", "_3")),
+        *(_choice(name, encoders, "For a model file that holds none.") for name in ENCODERS),
         _choice("vae", [NONE, *model_names("vae")], "For a model file that holds none."),
         _choice("control", [NONE, *model_names("controlnet")], "The ControlNet of a canny or depth task."),
-        _text("config", "More settings as YAML, such as hours: 2.", multiline=True),
+        _text("config", "More settings as YAML, such as rank: 16.", multiline=True),
         io.Boolean.Input(
             "check_only", default=False, optional=True, tooltip="Says the time and memory. Trains nothing."
         ),
@@ -65,6 +64,10 @@ def _inputs() -> list[io.Input]:
         _text("sampler", "The id or title of the sampler to learn from, if the graph has several."),
         _text("prompt_input", "Where training's prompts go, as node.input, if the graph leaves a choice."),
         _text("for_steps", "The step counts that you will sample with, such as 4 or 2, 4."),
+        _text("prompt_template", "Words that every training prompt gets, such as: mychar, {prompt}"),
+        io.Float.Input(
+            "hours", default=0, min=0, max=10_000, step=0.05, optional=True, tooltip="How long it may train. 0 chooses."
+        ),
     ]
 
 
@@ -86,8 +89,10 @@ class FewStepTrain(io.ComfyNode):
         )
 
     @classmethod
-    def fingerprint_inputs(cls, output_name: str | None = None, check_only: bool | None = False, **_: Any) -> float:
-        return float("nan") if check_only else train_cache.changes(output_name)
+    def fingerprint_inputs(cls, output_name: str | None = None, check_only: bool | None = False, **_: Any) -> Any:
+        """ComfyUI may reuse only a finished result. NaN differs from all, and a linked name is not known yet."""
+        record = NamedRun(output_name).recorded() if output_name and not check_only else None
+        return record.stamp if record and record.is_fresh else float("nan")
 
     @classmethod
     def check_lazy_status(cls, **_: Any) -> list[str]:
@@ -98,19 +103,14 @@ class FewStepTrain(io.ComfyNode):
     async def execute(cls, **values: Any) -> io.NodeOutput:
         # ComfyUI comes back to a waiting node once nothing else can run, so the graph's own pictures come first.
         await asyncio.sleep(0.1)
-        job = Job.of(cls.hidden.prompt or {}, cls.hidden.unique_id, values)
-        run, workflow = NamedRun(job.output_name), (cls.hidden.extra_pnginfo or {}).get("workflow") or {}
-        if job.is_wired("output_name"):
-            running_server().send_sync("fewstep.name", [workflow.get("id"), job.node_id, run.name])
-        if not (workflow or job.check_only or train_queue.has_given_way()):
-            run.set_hold(None)  # A script has no Resume to press.
-        adapter, comparison = None, ExecutionBlocker(None)
-        if job.check_only or not (run.held or train_queue.is_waiting(run.name)):
-            adapter = Turn(job, run, has_panel=bool(workflow)).take()
-        if not (job.check_only or adapter and run.state().is_scored):
-            train_cache.forget(run.name)
+        node_id, graph = cls.hidden.unique_id, cls.hidden.prompt
+        run, workflow = NamedRun(values["output_name"]), (cls.hidden.extra_pnginfo or {}).get("workflow") or {}
+        if Job(graph, node_id).is_wired("output_name"):
+            running_server().send_sync("fewstep.name", [workflow.get("id"), node_id, run.name])
+        adapter = Turn(Job.of(graph, node_id, values), run, has_panel=bool(workflow)).take()
+        comparison = ExecutionBlocker(None)
         if adapter and run.picture.exists():
             comparison = torch.from_numpy(np.array(Image.open(run.picture)))[None] / 255
-        if run.held == "stopped" and not job.check_only:
+        if run.held == "stopped" and not values.get("check_only"):
             adapter = run.keep_newest()
         return io.NodeOutput(adapter or ExecutionBlocker(None), comparison, ui={"fewstep": [describe(run)]})

@@ -3,6 +3,7 @@
 import uuid
 from typing import Any
 
+from ...host.capture.choice import TRAIN_NODE
 from ...host.capture.graph import upstream
 from ..common import running_server
 
@@ -19,6 +20,14 @@ def _jobs() -> tuple[list[Any], list[Any]]:
 
 def is_waiting(name: str) -> bool:
     return any(job[3].get(RUN_KEY) == name for job in _jobs()[1])
+
+
+def queued_inputs(name: str) -> list[dict[str, Any]]:
+    """The inputs of each train node that is queued to train the run of this name."""
+    running, waiting = _jobs()
+    nodes = [job[2][key] for job in running + waiting for key in job[4]]
+    inputs = [node["inputs"] for node in nodes if node["class_type"] == TRAIN_NODE]
+    return [each for each in inputs if each.get("output_name") == name and not each.get("check_only")]
 
 
 def withdraw(name: str) -> None:

@@ -1,5 +1,6 @@
 """The train node's runs, each a named folder in output/fewstep."""
 
+import json
 import re
 import shutil
 from contextlib import suppress
@@ -9,22 +10,19 @@ from pathlib import Path
 import folder_paths
 
 from ...errors import FewStepError
-from ...files import SNAPSHOTS_NAME, copy_file, read_metadata
+from ...files import SNAPSHOTS_NAME, copy_file, read_metadata, replacing
 from ...host.sampling.adapters import SHIPPED_ADAPTERS, adapter_path
 from ...run.storage.folder import RunFolder
+from .record import Record
 
 MAX_NAME = 64
-NAME_RULES = {
-    r"^$": "may not be empty",
-    r"[^\w -]": "may hold letters, digits, spaces, - and _ only",
-    rf".{{{MAX_NAME + 1}}}": f"may be {MAX_NAME} characters long at most",
-    r"^ | $": "may not start or end with a space",
-    r"^-": "may not start with -",
-    r"(?i)^(con|prn|aux|nul|(com|lpt)[0-9¹²³])$": "may not be a name that Windows keeps for a device",
-}
+# File systems limit a name to 255 bytes, and the adapter's and the export's names add to this one.
+MAX_NAME_BYTES = 192
+WINDOWS_DEVICES = r"(?i)con|prn|aux|nul|(com|lpt)[0-9¹²³]"
 # A failed start leaves a log, a lock and a bare cache. Anything larger holds encodings that are worth keeping.
 BARE_BYTES = 256 * 1024
 HOLDS = ("paused", "stopped")
+RECORD_NAME = "node_job.json"
 
 
 def runs_folder() -> Path:
@@ -33,9 +31,13 @@ def runs_folder() -> Path:
 
 class NamedRun(RunFolder):
     def __init__(self, name: str) -> None:
-        for breach, rule in NAME_RULES.items():
-            if re.search(breach, name):
-                raise FewStepError(f"output_name {rule}, not {name!r}.")
+        if not re.fullmatch(r"\w([\w -]*[\w-])?", name):
+            rule = "may hold letters, digits, spaces, - and _ only, with no space at either end and no - at the start"
+            raise FewStepError(f"output_name {rule}, not {name!r}.")
+        if len(name) > MAX_NAME or len(name.encode()) > MAX_NAME_BYTES:
+            raise FewStepError(f"output_name may be {MAX_NAME} characters and {MAX_NAME_BYTES} bytes long at most.")
+        if re.fullmatch(WINDOWS_DEVICES, name):
+            raise FewStepError(f"output_name may not be {name!r}, which Windows keeps for a device.")
         super().__init__(runs_folder() / name)
         self.name = name
 
@@ -49,8 +51,21 @@ class NamedRun(RunFolder):
     def set_hold(self, hold: str | None) -> None:
         if hold is None:
             self.hold.unlink(missing_ok=True)
-        elif self.path.exists():
-            self.hold.write_text(hold)
+        else:
+            self._write(self.hold.name, hold)
+
+    def recorded(self) -> Record | None:
+        with suppress(OSError, ValueError):
+            return Record.model_validate(json.loads((self.path / RECORD_NAME).read_bytes()))
+        return None
+
+    def set_record(self, record: Record) -> None:
+        self._write(RECORD_NAME, json.dumps(record.model_dump()))
+
+    def _write(self, name: str, text: str) -> None:
+        self.path.mkdir(parents=True, exist_ok=True)
+        with replacing(self.path / name) as scratch:
+            scratch.write_text(text)
 
     def keep_newest(self) -> str | None:
         """The adapter that has had the most training, by its name in the loaders."""

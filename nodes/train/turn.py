@@ -3,6 +3,7 @@
 import os
 import tempfile
 import time
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -15,11 +16,11 @@ from ...errors import FewStepError
 from ...events import Done, Event, Failed, Note, Progress
 from ...host.bootstrap import describe_server
 from ...host.sampling.export import export_adapter
-from . import cache as train_cache
 from . import queue as train_queue
 from .child import Crash, run_child
 from .data import input_folder
-from .job import NONE, Job, place_of, source_files
+from .job import Job, source_files
+from .record import Record, stamp_of
 from .runs import NamedRun, runs_folder
 from .status import Attempt, attempts
 
@@ -31,22 +32,22 @@ PREVIEW_SIDE = 1024
 class Turn:
     def __init__(self, job: Job, run: NamedRun, has_panel: bool) -> None:
         self.job, self.run, self.has_panel = job, run, has_panel
-        self.attempt = Attempt(is_check=job.check_only, notes=[Note(text, True) for text in job.unused_inputs()])
-        self.bar, self.shown = comfy.utils.ProgressBar(1), self.run.previews()
+        self.node_id, self.is_check = job.node_id, bool(job.get("check_only"))
+        self.attempt = Attempt(job.node_id, is_active=True, is_check=self.is_check)
+        self.bar, self.shown = comfy.utils.ProgressBar(1), run.previews()
+        self.needs_stamp, self.is_accepted = stamp_of([str(run.needs)]), False
 
     def take(self) -> str | None:
         """Returns the adapter's name in loras/, if the run is finished."""
-        attempts[self.run.name], is_new = self.attempt, not self.run.path.exists()
+        is_new = not self.run.path.exists()
         with tempfile.TemporaryDirectory() as folder:
             self.scratch = Path(folder).resolve()
             try:
-                if not self.job.check_only:
-                    return self._train()
-                self._check()
-                return None
+                return self._check() if self.is_check else self._go_on()
             except models.InterruptProcessingException:
-                if not self.job.check_only:
-                    self.run.set_hold("paused")
+                if not self.is_check:
+                    with suppress(FewStepError):  # On a full disk it shows as interrupted.
+                        self.run.set_hold("paused")
                 # The first check of the flag clears it, and a second train node must stop too.
                 models.interrupt_current_processing()
                 raise
@@ -54,21 +55,39 @@ class Turn:
                 # After a crash, the log is all that there is to go by.
                 if is_new and not isinstance(error, Crash):
                     self.run.remove_if_bare()
-                cure = self._shortened(f"{error} {place_of(error.key)}" if error.key else str(error))
-                self.attempt.end = Failed(error.key, cure, error.node)
+                cure = self._shortened(f"{error} {self.job.place_of(error.key)}" if error.key else str(error))
+                attempts[self.run.name], self.attempt.end = self.attempt, Failed(error.key, cure, error.node)
                 raise FewStepError(cure) from None
             finally:
                 self.attempt.is_active = False
 
     def _check(self) -> None:
-        self._run_child(self.job.settings(self.scratch), ["--dry-run"], self.scratch / "check.log")
+        attempts[self.run.name] = self.attempt
+        self._run_child(self.job.settings(self.scratch, self.run.path), ["--dry-run"], self.scratch / "check.log")
         self.attempt.notes.reverse()  # It ends with the time and the memory, which it is run for.
-        self.attempt.end = Done("", "")
+
+    def _go_on(self) -> str | None:
+        """Starts the trainer only if this job asks for something that is neither done nor already waiting."""
+        if not (self.has_panel or train_queue.has_given_way()):
+            self.run.set_hold(None)  # A script has no Resume to press.
+        record, last = self.run.recorded(), attempts.get(self.run.name, Attempt())
+        if record and self.run.has_save:
+            # The run's own graph can stop working, as when a model is renamed. The user's graph then gets a try.
+            has_broken = isinstance(last.end, Failed) and last.end.key not in ("output", "steps", "hours")
+            self.job = self.job.going_on_from(record.job, keeps_graph=self.has_panel and not has_broken)
+        if self.run.held or (record and self.job.values == record.job.values and train_queue.is_waiting(self.run.name)):
+            return None
+        if record and record.job == self.job and record.is_fresh:
+            last.end = None
+            return record.adapter
+        train_queue.withdraw(self.run.name)
+        attempts[self.run.name] = self.attempt
+        return self._train()
 
     def _train(self) -> str | None:
-        settings = self.job.settings(self.scratch)
-        sources = train_cache.stamps(source_files(settings, self.scratch))
-        self.run.path.mkdir(parents=True, exist_ok=True)
+        settings = self.job.settings(self.scratch, self.run.path)
+        if not self.run.has_save:
+            self.run.set_record(Record(job=self.job))
         if train_queue.has_given_way():
             self.attempt.progress = Progress(f"Going on within {QUIET_SECONDS} seconds, unless more work comes")
             deadline = time.monotonic() + QUIET_SECONDS
@@ -76,32 +95,40 @@ class Turn:
                 time.sleep(POLL_SECONDS)
         if self._must_stop() or not self._run_child(settings, [], self.run.log):
             if not self.run.held:
-                train_queue.give_way(self.run.name, self.job.node_id)
+                train_queue.give_way(self.run.name, self.node_id)
             return None
         self.run.set_hold(None)
         adapter = self.run.install()
         self.attempt.progress = Progress("Finished", detail=f"Saved as loras/{adapter.name}")
-        watched = [adapter, self.run.adapter, self.run.report, *self._export(adapter, self.job.export)]
-        if isinstance(self.attempt.end, Done):
-            train_cache.remember(self.run.name, sources | train_cache.stamps([*watched, *self.attempt.end.files]))
+        made = [adapter, self.run.adapter, self.run.report, *self._export(adapter, self.job.get("export"))]
+        if isinstance(self.attempt.end, Done) and self.run.state().is_scored:
+            files = [*source_files(settings, self.scratch), *self.attempt.end.files, *map(str, made)]
+            self.run.set_record(Record(job=self.job, adapter=adapter.name, files=files, stamp=stamp_of(files)))
         return adapter.name
 
     def _must_stop(self) -> bool:
         models.throw_exception_if_processing_interrupted()
-        return not self.job.check_only and (self.run.held is not None or train_queue.must_give_way())
+        return not self.is_check and (self.run.held is not None or train_queue.must_give_way())
+
+    def _note_acceptance(self) -> bool:
+        """The trainer writes the run's list of needs once it has accepted a job. Only then is that job the run's."""
+        if not self.is_accepted and stamp_of([str(self.run.needs)]) != self.needs_stamp:
+            self.is_accepted = True
+            with suppress(FewStepError):  # A full disk must not end the run.
+                self.run.set_record(Record(job=self.job))
+        return self.is_accepted
 
     def _run_child(self, settings: dict[str, Any], options: list[str], log: Path) -> bool:
         self.attempt.progress = Progress("Starting the trainer")
-        if "data" not in settings:
-            self.attempt.follow(Note("Using the pack's built-in prompts."))
         models.unload_all_models()
         models.soft_empty_cache()
         job = {"settings": settings, "inputs": str(input_folder()), "server": describe_server()}
-        has_ended = run_child(job, options, self.scratch, log, self._follow, self._must_stop)
+        has_ended = run_child(job, options, self.scratch, log, self._follow, self._must_stop, self._note_acceptance)
         models.throw_exception_if_processing_interrupted()
         return has_ended
 
     def _follow(self, event: Event) -> None:
+        self._note_acceptance()
         self.attempt.follow(Note(self._shortened(event.text), event.is_warning) if isinstance(event, Note) else event)
         if isinstance(event, Progress) and event.total:
             preview = None
@@ -112,7 +139,7 @@ class Turn:
 
     def _export(self, adapter: Path, style: Any) -> list[Path]:
         """Named after the installed adapter, so a later one replaces no earlier export."""
-        if style == NONE:
+        if not style:
             return []
         path = self.run.path / f"{adapter.stem}_{style}.safetensors"
         try:

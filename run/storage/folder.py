@@ -71,13 +71,6 @@ class RunFolder:
         """The train node's note that the user paused or stopped the run."""
         self._lock, self._ledger = path / "run.lock", path / "fewstep_files"
 
-    @classmethod
-    def all_in(cls, parent: Path) -> list["RunFolder"]:
-        """The runs that have saved or are training, the last one changed first."""
-        folders = [cls(path) for path in parent.glob("*/")]
-        runs = [folder for folder in folders if folder.has_save or folder.is_running]
-        return sorted(runs, key=lambda folder: -folder.path.stat().st_mtime)
-
     @property
     def report(self) -> Path:
         return self._place("report.html")

@@ -1,11 +1,13 @@
 """The train node's menu items and buttons on other shapes of graph. A shipped adapter is the run's snapshot."""
 
 import json
+import re
 
 import numpy as np
 import pytest
-from browser import FIND, choose_in_menu, picture_of, press, run, show_panel, type_in
+from browser import FIND, choose_in_menu, picture_of, press, ran, run, show_panel, type_in
 from demo_graphs import DEMO, VAE, distance, empty, ksampler, sampler, text
+from fewstep.adapter_file import read_adapter_info, read_weights, write_adapter
 from fewstep.run.storage.folder import RunFolder
 from harness import ROOT, Node
 from playwright.sync_api import expect
@@ -19,18 +21,18 @@ CUSTOM = {
 }
 
 
-def advanced(first, last, latent):
+def advanced(first, last, latent, model=DEMO, scheduler="simple", adds_noise=False):
     return Node(
-        "KSamplerAdvanced", model=DEMO, add_noise="disable" if first else "enable", noise_seed=3, cfg=2.0,
-        steps=Node("PrimitiveInt", value=16), sampler_name="heun", scheduler="simple", latent_image=latent,
+        "KSamplerAdvanced", model=model, add_noise="disable" if first and not adds_noise else "enable", noise_seed=3,
+        steps=Node("PrimitiveInt", value=16), sampler_name="heun", scheduler=scheduler, latent_image=latent,
         start_at_step=first, end_at_step=last, return_with_leftover_noise="enable" if last < 16 else "disable",
-        **PROMPTS,
+        cfg=2.0, **PROMPTS,
     )  # fmt: skip
 
 
 SAMPLERS = {
     "KSampler": ksampler(cfg=2.0, steps=16),
-    "KSamplerAdvanced": advanced(0, 10000, empty()),
+    "KSamplerAdvanced": advanced(0, 10000, empty(), scheduler="karras"),
     "SamplerCustom": Node("SamplerCustom", model=DEMO, add_noise=True, noise_seed=3, cfg=2.0, **PROMPTS, **CUSTOM),
     "SamplerCustomAdvanced": Node(
         "SamplerCustomAdvanced", noise=Node("RandomNoise", noise_seed=3),
@@ -48,23 +50,39 @@ def stopped_runs(server):
 
 
 def load(page, last_sampler, name):
-    graph = Node("PreviewImage", images=Node("VAEDecode", samples=last_sampler, vae=VAE)).graph()
+    pictures = Node("VAEDecode", samples=last_sampler, vae=VAE)
+    graph = Node("SaveImage", images=pictures, filename_prefix="gesture").graph()
     page.evaluate("app.canvas.setGraph(app.graph)")
     page.evaluate("([graph, name]) => app.loadApiJson(graph, name)", [graph, name])
+    page.evaluate("""() => app.graph.nodes.flatMap(node => node.widgets ?? [])
+        .filter(({name}) => name === 'control_after_generate').forEach(each => each.value = 'fixed')""")
 
 
-def taught_and_used(page, server, kind, method):
-    """The graph's picture as it was, and with the adapter, which the trial must have shown."""
+def add_train_node(page, kind, method="shortcut"):
     choose_in_menu(page, kind, "FewStep: train a faster version")
     page.wait_for_function(f"() => {{ {FIND} return !!node('FewStepTrain') }}")
     type_in(page, "FewStepTrain", output_name=f"{method} by hand", method=method)
     show_panel(page)
+
+
+def switch_to_fast(page):
+    """Returns the model calls that the panel promises, with Fast and without."""
+    press(page, "Fast")
+    position = page.locator(".fewstep-train .position").first
+    expect(position).to_contain_text("model calls", timeout=30_000)
+    return tuple(map(int, re.search(r"(\d+) model calls in place of (\d+)", position.inner_text()).groups()))
+
+
+def taught_and_used(page, server, kind, method):
+    """The graph's picture as it was, and with the adapter, which the trial must have shown."""
+    add_train_node(page, kind, method)
+    saved = set(server.folder("output").glob("*.png"))
     press(page, "Try it now")
     expect(page.locator("dialog.fewstep img")).to_have_count(2, timeout=60_000)
     page.locator("dialog.fewstep").get_by_role("button", name="Close").click()
-    *_, tried, taught = server.request("/history")
-    press(page, "Use in this graph")
-    page.wait_for_function(f"() => {{ {FIND} return node('FewStepTrain').mode === 2 }}")
+    assert set(server.folder("output").glob("*.png")) == saved
+    *_, taught, tried = server.request("/history")
+    switch_to_fast(page)
     used = picture_of(server, run(page))
     assert np.array_equal(used, picture_of(server, tried))
     return picture_of(server, taught), used
@@ -82,14 +100,142 @@ def test_any_sampler_gets_a_train_node_a_trial_and_the_adapter(page, server, kin
     assert distance(used, wanted) < 0.5 < distance(taught, wanted)
 
 
-def test_the_first_of_two_passes_gets_the_adapter_and_hands_over_where_it_did(page, server):
-    load(page, advanced(8, 16, advanced(0, 8, empty())), "two passes")
-    taught, used = taught_and_used(page, server, "KSamplerAdvanced", "shortcut")
-    queued = page.evaluate("async () => (await app.graphToPrompt()).output").values()
-    passes = [node["inputs"] for node in queued if node["class_type"] == "KSamplerAdvanced"]
-    assert [(each["start_at_step"], each["end_at_step"], each["cfg"]) for each in passes] == [(0, 4, 1), (8, 16, 2)]
-    assert passes[0]["steps"] == 8
-    assert 0 < distance(used, taught) < 8
+def wire_train_node(page, kind, number, name):
+    page.evaluate(
+        """async ([kind, number, name]) => {
+            const sampler = app.graph.findNodesByType(kind)[number], node = LiteGraph.createNode('FewStepTrain');
+            node.pos = [3000 + 1000 * number, 0];
+            app.graph.add(node);
+            sampler.getInputNode(sampler.findInputSlot('model')).connect(0, node, 'teacher');
+            node.widgets.find(each => each.name === 'output_name').value = name }""",
+        [kind, number, name],
+    )
+
+
+def counted(page, server):
+    """The picture that Run draws, and the calls that it took."""
+    calls = server.folder("output") / "calls"
+    calls.write_text("")
+    return picture_of(server, run(page)), len(calls.read_text())
+
+
+def test_every_pass_is_fast_or_named_and_the_calls_are_as_promised(page, server):
+    model = Node("CountCalls", model=DEMO)
+    other = Node("CountCalls", model=Node("ModelSamplingSD3", model=DEMO, shift=2))
+    pipe = {"basic_pipe": Node("ToPipe", model=model, **PROMPTS), "cfg": 2.0, "denoise": 0.3, "scheduler": "normal"}
+    latent = ksampler(model=model, cfg=2.0, steps=8)
+    latent = advanced(12, 16, advanced(8, 12, latent, model, "normal", True), model, "normal")
+    latent = ksampler(model=model, cfg=2.0, steps=10, denoise=0.4, latent_image=latent)
+    latent = Node("PipeDetailer", samples=latent, steps=6, sampler_name="euler", **pipe)
+    latent = Node("OwnSolvers", samples=latent, steps=5, sampler_name="linear/euler", **pipe)
+    load(page, ksampler(model=other, steps=3, denoise=0.2, latent_image=latent), "many passes")
+    wire_train_node(page, "KSampler", 0, "shortcut by hand")
+    slow, slow_calls = counted(page, server)
+    show_panel(page)
+    fast_calls, promised_slow = switch_to_fast(page)
+    warnings = page.locator(".fewstep-train .warning")
+    expect(warnings).to_have_text(
+        [re.compile("OwnSolvers.*stays slow"), re.compile("KSampler.*another model")], timeout=30_000
+    )
+    fast, calls = counted(page, server)
+    assert calls == fast_calls == 4 + 1 + 1 + 4 + 4 + 10 + 3
+    assert slow_calls == promised_slow == 16 + 16 + 14 + 20 + 12 + 10 + 3
+    assert 0 < distance(fast, slow) < 8
+
+
+def test_one_switch_serves_two_experts_that_hand_over_where_they_did(page, server):
+    shipped = ROOT / "demo/demo_shortcut.safetensors"
+    for name, span in (("high", (1.0, 0.5)), ("low", (0.5, 0.0))):
+        folder = RunFolder(server.folder(f"output/fewstep/{name}"))
+        with folder.writing(folder.snapshot(7)) as scratch:
+            info = read_adapter_info(shipped).model_copy(update={"span": span, "for_steps": (2,)})
+            write_adapter(scratch, read_weights(shipped), info)
+        folder.hold.write_text("stopped")
+    high, low = Node("CountCalls", model=DEMO), Node("CountCalls", model=Node("FewStepDemoLoader", model="fashion"))
+    load(page, advanced(8, 16, advanced(0, 8, empty(), high), low), "experts")
+    for number, name in enumerate(("high", "low")):
+        wire_train_node(page, "KSamplerAdvanced", number, name)
+    slow, _ = counted(page, server)
+    show_panel(page)
+    assert switch_to_fast(page)[0] == 4
+    fast, calls = counted(page, server)
+    job = list(server.request("/history"))[-1]
+    assert sorted(each["adapter"].split("/")[1] for each in ran(server, job, "FewStepShortcutPatch")) == ["high", "low"]
+    assert calls == 4 and 0 < distance(fast, slow) < 8
+
+
+def test_a_run_with_no_node_is_used_from_all_runs_and_draws_its_rounds(page, server):
+    points = [{"step": 40 * each, "seconds": 95.0 * each, "distance": 0.3 / each, "error": 0.01} for each in (1, 2, 4)]
+    rounds = {"points": points, "outlook": "Another hour is <b>likely</b> to help."}
+    (server.folder("output/fewstep/flash by hand") / "rounds.json").write_text(json.dumps(rounds))
+    load(page, SAMPLERS["KSampler"], "no node")
+    page.evaluate("app.extensionManager.command.execute('FewStep.Runs')")
+    page.get_by_role("row", name="flash by hand").get_by_role("button", name="Use in this graph").click()
+    expect(page.locator(".fewstep-train .position")).to_contain_text("4 model calls in place of 32", timeout=30_000)
+    page.locator("dialog.fewstep").get_by_role("button", name="Close").click()
+    [wanted] = server.images(sampler("FewStepFlashSampler"), VAE)
+    assert distance(picture_of(server, run(page)), wanted) < 0.5
+    expect(page.locator(".fewstep-train svg circle")).to_have_count(3)
+    expect(page.locator(".fewstep-train .outlook")).to_have_text(rounds["outlook"])
+    show_panel(page)
+    page.screenshot(path=server.base / "rounds.png")
+
+
+def test_a_press_and_a_run_undo_in_one_step(page, server):
+    load(page, SAMPLERS["KSampler"], "undo")
+    add_train_node(page, "KSampler")
+    original = picture_of(server, run(page))
+    switch_to_fast(page)
+    press(page, "Fast")
+    fast = picture_of(server, run(page))
+    for command, is_original in (("Undo", "true"), ("Redo", "false"), ("Undo", "true")):
+        page.evaluate(f"app.extensionManager.command.execute('Comfy.{command}')")
+        expect(page.get_by_role("button", name="Original")).to_have_attribute("aria-pressed", is_original)
+    assert np.array_equal(picture_of(server, run(page)), original) and distance(fast, original) > 0.5
+
+
+def test_a_run_stays_in_view_with_its_buttons_when_its_node_is_deleted(page, server):
+    load(page, SAMPLERS["KSampler"], "deleted")
+    add_train_node(page, "KSampler")
+    type_in(page, "FewStepTrain", output_name="orphan")
+    job = run(page)
+    expect(page.locator(".fewstep-train .headline.training")).to_be_visible()
+    page.evaluate(f"() => {{ {FIND} app.graph.remove(node('FewStepTrain')) }}")
+    strip = page.locator(".fewstep-strip")
+    strip.get_by_role("button", name="Pause").click()
+    expect(strip).to_contain_text("Paused")
+    server.wait(job)
+    page.screenshot(path=server.base / "strip.png")
+    strip.get_by_role("button", name="Resume").click()
+    strip.get_by_role("button", name="Stop").click()
+    expect(strip).to_contain_text("Stopped")
+    strip.get_by_role("button", name="Close").click()
+    assert not strip.is_visible()
+    resumed = list(server.request("/history"))[-1]
+    assert resumed != job and ran(server, resumed, "FewStepTrain")[0]["output_name"] == "orphan"
+
+
+def test_one_click_gathers_the_prompts_of_this_models_saved_pictures(page, server):
+    loader = Node("FewStepDemoLoader", model="fashion")
+    server.images(ksampler(model=loader, positive=text("sandal"), steps=1), VAE)
+    load(page, SAMPLERS["KSampler"], "gather")
+    choose_in_menu(page, "KSampler", "FewStep: train a faster version")
+    page.wait_for_function(f"() => {{ {FIND} return !!node('FewStepTrain') }}")
+    type_in(page, "FewStepTrain", prompts="coat")
+    show_panel(page)
+    press(page, "Gather my prompts")
+    expect(page.get_by_text("from your saved pictures.")).to_be_visible()
+    [node] = [each for each in page.evaluate("app.graphToPrompt()")["output"].values() if "prompts" in each["inputs"]]
+    first, *gathered = node["inputs"]["prompts"].splitlines()
+    assert first == "coat" and gathered.count("sandal") == 1
+
+
+def test_an_error_of_ours_stands_on_its_node(page):
+    load(page, sampler(model=DEMO), "no adapter")
+    run(page)
+    shown = "app.graph.findNodesByType('FewStepShortcutSampler')[0].widgets.some(w => /no Shortcut/.test(w.value))"
+    page.wait_for_function(shown, timeout=60_000)
+    page.keyboard.press("Escape")  # Closes ComfyUI's own report of the error.
 
 
 def test_with_the_train_node_muted_no_other_adapter_passes_for_its_own(page):

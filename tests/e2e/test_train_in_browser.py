@@ -6,7 +6,19 @@ import subprocess
 import numpy as np
 import psutil
 import pytest
-from browser import PATIENCE, choose_in_menu, front_end, open_comfyui, picture_of, press, run, show, show_panel, type_in
+from browser import (
+    PATIENCE,
+    choose_in_menu,
+    front_end,
+    open_comfyui,
+    picture_of,
+    press,
+    ran,
+    run,
+    show,
+    show_panel,
+    type_in,
+)
 from demo_graphs import VAE, ksampler
 from harness import Node, Server, trainer_command, wait_until
 from playwright.sync_api import expect
@@ -58,6 +70,8 @@ def test_train_in_the_background_of_a_day_and_use_the_result(nodes_2, unbroken, 
         expect(headline).to_contain_text("Not started")
         type_in(page, "FewStepTrain", steps=STEPS, batch_size=2, config=CONFIG)
         show_panel(page)
+        press(page, "More settings")
+        show_panel(page)
         panel.get_by_label("Pick data").select_option("mine.txt")
         press(page, "Save as config")
         expect(page.get_by_text("Saved as output/fewstep_configs/my_adapter 1/config.yaml")).to_be_visible()
@@ -73,7 +87,8 @@ def test_train_in_the_background_of_a_day_and_use_the_result(nodes_2, unbroken, 
         press(page, "Try it now")
         tried = page.locator("dialog.fewstep")
         expect(tried.locator("img")).to_have_count(2)
-        expect(tried).to_contain_text(snapshot := f"step_{gave_way_at:07}.safetensors")
+        snapshot = re.search(r"step_(\d+).safetensors", tried.inner_text())
+        assert int(snapshot[1]) > gave_way_at
         assert len(set(tried.locator("img").evaluate_all("all => all.map(each => each.src)"))) == 2
         page.screenshot(path=tmp_path / "tried.png")
         tried.get_by_role("button", name="Close").click()
@@ -87,7 +102,9 @@ def test_train_in_the_background_of_a_day_and_use_the_result(nodes_2, unbroken, 
         assert saved_step(folder) == paused_at
 
         show_panel(page)
+        type_in(page, "KSampler", cfg=3)
         press(page, "Resume")
+        expect(panel).to_contain_text("cfg was 2 and is now 3")
         shown = until_training(page, paused_at)
         [child] = psutil.Process(server.process.pid).children()
         server.process.kill()
@@ -103,7 +120,7 @@ def test_train_in_the_background_of_a_day_and_use_the_result(nodes_2, unbroken, 
         expect(panel.get_by_alt_text("Teacher and student")).to_have_js_property("complete", True)
         page.screenshot(path=tmp_path / "finished.png")
         assert panel.locator(".status").bounding_box()["height"] > 70
-        assert (folder / "snapshots" / snapshot).exists()
+        assert (folder / "snapshots" / snapshot[0]).exists()
         installed = tmp_path / "models/loras/my_adapter 1.safetensors"
         assert installed.read_bytes() == unbroken(tmp_path / "output/fewstep_configs/my_adapter 1/config.yaml")
 
@@ -115,16 +132,13 @@ def test_train_in_the_background_of_a_day_and_use_the_result(nodes_2, unbroken, 
         page.locator("dialog.fewstep").get_by_role("button", name="Close").click()
 
         if nodes_2:
-            press(page, "Use in this graph")
+            press(page, "Fast")
         else:
-            choose_in_menu(page, "FewStepTrain", "FewStep: use in this graph")
-        expect(page.get_by_text("Your graph now takes 4 steps")).to_be_visible()
+            choose_in_menu(page, "FewStepTrain", "FewStep: switch to Fast")
+        expect(panel).to_contain_text("4 model calls in place of 32")
         student = picture_of(server, job := run(page))
         page.screenshot(path=tmp_path / "used.png")
-        ran = {
-            node["class_type"]: node["inputs"] for node in server.request(f"/history/{job}")[job]["prompt"][2].values()
-        }
-        assert ran["FewStepShortcutPatch"]["adapter"] == installed.name
-        assert (ran["FewStepShortcutSampler"]["steps"], ran["FewStepShortcutSampler"]["seed"]) == (4, 5)
-        assert not {"KSampler", "FewStepTrain"} & ran.keys()
+        assert [each["adapter"] for each in ran(server, job, "FewStepShortcutPatch")] == [installed.name]
+        assert [each["noise_seed"] for each in ran(server, job, "SamplerCustom")] == [5]
+        assert not ran(server, job, "KSampler") + ran(server, job, "FewStepTrain")
         assert 0 < np.abs(student - teacher).mean() < teacher.std() / 2

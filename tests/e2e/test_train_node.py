@@ -154,7 +154,6 @@ def test_a_wired_teacher_trains_the_adapter_of_the_loras_key_and_the_server_load
             if isinstance(message, str) and (event := json.loads(message))["type"] == "executing":
                 executed.add(event["data"]["node"])
     assert executed - {None} == {"2"}
-    assert status(server, "wired")["warnings"][0] == "data is not used, because prompts is filled in."
 
     (tmp_path / "prompts.txt").write_text("bag\ncoat")
     keys = {"method": "shortcut", "model": "demo", "data": str(tmp_path / "prompts.txt"), "output": str(tmp_path)}
@@ -223,6 +222,15 @@ def test_a_finished_run_is_listed_with_its_report_and_is_reused_until_its_files_
     prompts.write_text("coat")
     with pytest.raises(WorkflowError, match="output_name"):
         server.run(node.graph())
+    refused = status(server, "kept")
+    assert (refused["state"], refused["verdict"]) == ("finished", shown["verdict"])
+    assert "output_name" in refused["error"]["text"]
+
+
+@pytest.mark.parametrize(("route", "body"), [("hold", []), ("adapter", 3), ("config", {}), ("config", {"graph": 1})])
+def test_a_malformed_request_is_refused_as_such(server, route, body):
+    with pytest.raises(WorkflowError, match="malformed"):
+        server.request(f"/fewstep/{route}", body)
 
 
 @pytest.mark.slow

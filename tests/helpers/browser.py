@@ -46,7 +46,9 @@ def open_comfyui(page, server):
     page.wait_for_timeout(2000)
     # Drawing all the time in software would take a core from the runs.
     page.evaluate("app.canvas.stopRendering(); setInterval(() => app.canvas.draw(), 1000)")
-    page.add_style_tag(content="* { animation: none !important; transition: none !important }")
+    # An animation must still end, since the loading screen waits for that.
+    still = "animation-duration: 0s !important; animation-iteration-count: 1 !important; transition: none !important"
+    page.add_style_tag(content=f"* {{ {still} }}")
 
 
 def type_in(page, kind, **values):
@@ -72,7 +74,7 @@ def show(page, kind):
 def show_panel(page):
     """The train node can be taller than the window."""
     show(page, "FewStepTrain")
-    below = page.locator(".fewstep-train").bounding_box()["y"] - 450
+    below = page.locator(".fewstep-train").first.bounding_box()["y"] - 380
     page.evaluate("below => { app.canvas.ds.offset[1] -= below / 0.7; app.canvas.draw(true, true) }", below)
 
 
@@ -82,7 +84,7 @@ def choose_in_menu(page, kind, label):
 
 
 def press(page, label):
-    page.locator(".fewstep-train").get_by_role("button", name=label).click(timeout=60_000)
+    page.locator(".fewstep-train").first.get_by_role("button", name=label, exact=True).click(timeout=60_000)
 
 
 def run(page):
@@ -95,3 +97,9 @@ def run(page):
 def picture_of(server, job):
     [path] = server.wait(job)
     return np.asarray(Image.open(path)).astype(int)
+
+
+def ran(server, job, kind):
+    """The inputs of each node of this kind in a job that has ended."""
+    graph = server.request(f"/history/{job}")[job]["prompt"][2]
+    return [node["inputs"] for node in graph.values() if node["class_type"] == kind]

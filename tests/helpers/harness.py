@@ -18,7 +18,8 @@ COMFYUI = Path(folder_paths.__file__).parent
 class Server(ComfyServer):
     def __init__(self, base, environment=None, pack_name="comfyui-few.step"):
         command = server_command(sys.executable, COMFYUI, base, torch.cuda.is_available(), pack_name)
-        (base / "custom_nodes/tiny_loaders.py").symlink_to(ROOT / "tests/helpers/tiny_loaders.py")
+        for name in ("tiny_loaders.py", "pass_nodes.py"):
+            (base / "custom_nodes" / name).symlink_to(ROOT / "tests/helpers" / name)
         super().__init__([*command, "--preview-method", "latent2rgb"], base, environment)
 
     def folder(self, name):

@@ -9,19 +9,18 @@ from pathlib import Path
 
 import folder_paths
 import pytest
-import torch
 from data_folders import write_clean
 from fewstep.errors import FewStepError
-from fewstep.nodes.train import cache as train_cache
 from fewstep.nodes.train.child import python_command
 from fewstep.nodes.train.data import data_choices, data_path
-from fewstep.nodes.train.job import Job, place_of, save_job, source_files
+from fewstep.nodes.train.job import Job, source_files
+from fewstep.nodes.train.record import stamp_of
+from fewstep.nodes.train.routes import save_config
 from fewstep.nodes.train.runs import NamedRun, keep_snapshot
 from fewstep.nodes.train.status import describe
 from fewstep.training.config_file import build_config, read_settings
 from harness import ROOT
 from quick_runs import saved_step
-from safetensors.torch import save_file
 
 USUAL = {"model": "demo", "method": "shortcut", "data": "demo", "steps": 0, "batch_size": 0, "resolution": 0}
 
@@ -48,14 +47,16 @@ def job(*name, others=None, **values):
 
 
 def settings(*name, **values):
-    return job(*name, **values).settings(scratch())
+    made = job(*name, **values)
+    return made.settings(scratch(), NamedRun(made.values["output_name"]).path)
 
 
 REFUSED = [
     ({"output_name": "a" * 70}, "64 characters"),
-    ({"output_name": "a "}, "end with a space"),
+    ({"output_name": "a "}, "no space at either end"),
+    ({"output_name": "\U00020000" * 64}, "192 bytes"),
     ({"output_name": "a\n"}, "letters, digits"),
-    ({"output_name": ""}, "empty"),
+    ({"output_name": ""}, "not ''"),
     ({"output_name": "CON"}, "Windows"),
     ({"output_name": "lpt1"}, "Windows"),
     ({"data": "absent"}, "no 'absent' in ComfyUI's input folder. Put it there"),
@@ -95,17 +96,43 @@ def test_a_key_left_empty_takes_its_default():
     assert (config.negative_prompt, config.steps) == ("", 7)
 
 
-def test_batch_size_is_images_per_update_unless_the_box_or_a_saved_run_accumulates():
+def test_batch_size_is_images_per_update_unless_the_box_accumulates():
     def images(**values):
         config = build_config(settings(batch_size=3, **values))
         return config.batch_size * config.accumulation
 
     assert (images(), images(config="accumulation: 2")) == (3, 6)
-    run = NamedRun("run")
-    run.path.mkdir(parents=True)
-    header = '{"format_version": 1, "identity": {"steps": 9, "batch_size": 3, "accumulation": 4}}'
-    save_file({"step": torch.tensor(1)}, run.save, {"fewstep_run": header})
-    assert images() == 12
+
+
+def test_the_pickers_name_their_files_unless_a_socket_replaces_them(models):
+    files = {"model": "checkpoints/a", "text_encoder": "text_encoders/b", "text_encoder_3": "text_encoders/c"}
+    files |= {"vae": "vae/d", "control": "controlnet/e"}
+    paths = {name: models / f"{file}.safetensors" for name, file in files.items()}
+    for path in paths.values():
+        path.touch()
+    picked = {name: path.name for name, path in paths.items()} | {"text_encoder_2": "none", "task": "canny"}
+    config = build_config(settings(**picked))
+    assert (config.model, config.vae, config.control) == tuple(str(paths[name]) for name in ("model", "vae", "control"))
+    assert (config.text_encoder, config.task) == ((str(paths["text_encoder"]), str(paths["text_encoder_3"])), "canny")
+    wired = build_config(settings(**picked, teacher=["1", 0], teacher_clip=["1", 1], teacher_vae=["1", 2]))
+    assert (wired.model, wired.text_encoder, wired.vae, wired.control) == (None, (), None, config.control)
+    with pytest.raises(FewStepError, match="no b.safetensors in ComfyUI's models/vae"):
+        settings(vae="b.safetensors")
+
+
+def test_hours_and_the_template_are_keys_and_the_word_none_is_a_prompt():
+    config = build_config(settings(hours=1.5, prompt_template="mychar, {prompt}"))
+    assert (config.hours, config.prompt_template) == (1.5, "mychar, {prompt}")
+    assert Path(settings(prompts="none")["data"]).read_text() == "none"
+
+
+def test_the_teacher_of_a_fast_graph_is_the_original():
+    original = {"class_type": "KSampler", "inputs": {"cfg": 7}}
+    fast = {
+        "1": {"class_type": "SamplerCustom", "inputs": {"cfg": 1}, "_meta": {"fewstep_original": original}},
+        "fewstep_0": {"class_type": "FewStepShortcutPatch", "inputs": {}, "_meta": {"fewstep_original": None}},
+    }
+    assert job(others=fast).graph == graph_of() | {"1": original}
 
 
 def test_the_state_of_a_run_comes_from_its_folder():
@@ -134,36 +161,28 @@ def test_only_a_snapshot_that_exists_is_kept():
     assert list(scratch().parent.rglob("*.keep")) == [run.snapshot(1).with_suffix(".keep")]
 
 
-def test_an_input_that_another_replaces_is_named():
-    assert job(teacher=["1", 0], prompts="bag").unused_inputs() == []
-    said = job(teacher=["1", 0], model="mine.safetensors", prompts="bag", data="mine.txt").unused_inputs()
-    assert [sentence.split()[0] for sentence in said] == ["model", "data"]
-
-
-def test_the_sampler_is_found_inside_a_subgraph_with_the_nodes_that_the_adapter_replaces():
-    chain = {
-        "5:1": ("UNETLoader", {}),
-        "5:2": ("LoraLoaderModelOnly", {"model": ["5:1", 0], "lora_name": "fast\\lightning.safetensors"}),
-        "5:3": ("CFGNorm", {"model": ["5:2", 0]}),
-        "5:4": ("KSampler", {"model": ["5:3", 0], "latent_image": ["5:1", 0]}),
-        "4": ("CFGNorm", {"model": ["5:1", 0]}),
-        "5:7": ("FewStepTrain", USUAL | {"teacher": ["5:3", 0], "sampler": "4", "output_name": "run"}),
-    }
-    chain["5:7"][1]["config"] = "skip: lightning.safetensors"
-    graph = {key: {"class_type": kind, "inputs": inputs} for key, (kind, inputs) in chain.items()}
-    found, without = Job.of(graph, "5:7").taught(["CFGNorm"])
-    assert (found, sorted(without)) == ("5:4", ["5:2", "5:3"])
+@pytest.mark.parametrize(("node", "wanted"), [("5:7", "5:4"), ("7", "4"), ("8:7", "4")])
+def test_the_sampler_is_found_by_the_id_that_the_user_sees(node, wanted):
+    graph = {key: {"class_type": "KSampler", "inputs": {}} for key in ("4", "5:4")}
+    graph[node] = graph_of(teacher=["1", 0], sampler="4")["7"]
+    assert Job.of(graph, node).settings(scratch(), scratch())["sampler"] == wanted
 
 
 @pytest.mark.parametrize(("key", "place"), [("output", "is output_name"), ("steps", "is steps"), ("lr", "config box")])
 def test_a_cures_key_is_found_on_the_node(key, place):
-    assert place in place_of(key)
+    assert place in job().place_of(key)
+
+
+def test_a_refused_config_leaves_no_folder():
+    with pytest.raises(FewStepError, match="Did you mean rank"):
+        save_config({"graph": graph_of(prompts="bag", config="rnak: 4"), "node": "7"})
+    assert not list(scratch().glob("fewstep_configs/*"))
 
 
 def test_a_saved_config_is_the_nodes_job_and_replaces_no_other(monkeypatch):
     values = {"teacher": ["1", 0], "prompts": "bag", "config": "lr: 1e-3\nnegative_prompt: 'no: \u732b'", "steps": 7}
     graph = graph_of(**values) | {"1": {"class_type": "FewStepDemoLoader", "inputs": {}}}
-    places = [save_job(Job.of(graph | {"9": graph["7"]}, "7")) for _ in range(2)]
+    places = [save_config({"graph": graph | {"9": graph["7"]}, "node": "7"}) for _ in range(2)]
     assert places == [f"output/fewstep_configs/{name}/config.yaml" for name in ("run", "run_2")]
     monkeypatch.chdir((scratch().parent / places[0]).parent)
     config = build_config(read_settings(Path("config.yaml")))
@@ -193,12 +212,11 @@ def test_the_picker_offers_data_and_neither_captions_nor_ways_out(inputs, tmp_pa
 
 @pytest.mark.parametrize("change", [lambda path: path.write_text("longer than before"), Path.unlink])
 def test_a_result_is_reused_until_a_file_changes(inputs, change):
-    folder, name = write_clean(inputs / "set"), str(inputs)
-    before = train_cache.changes(name), train_cache.changes(None)
-    train_cache.remember(name, train_cache.stamps(source_files(settings(data="set"), scratch())))
-    assert (train_cache.changes(name), train_cache.changes(None)) == before
+    folder, files = write_clean(inputs / "set"), source_files(settings(data="set"), scratch())
+    before = stamp_of(files)
+    assert stamp_of(files) == before
     change(folder / "0.txt")
-    assert (train_cache.changes(name), train_cache.changes(None)) == (before[0] + 1, before[1] + 1)
+    assert stamp_of(files) != before
 
 
 @pytest.mark.parametrize("no_user_site", [0, 1])
@@ -215,4 +233,4 @@ def test_the_child_keeps_the_launchers_s(monkeypatch, no_user_site):
 def test_the_prompts_box_replaces_data():
     found = settings(data="absent", prompts="bag\n\u732b")
     assert Path(found["data"]).read_text(encoding="utf-8") == "bag\n\u732b"
-    assert Path(found["data"]) not in source_files(found, scratch())
+    assert found["data"] not in source_files(found, scratch())

@@ -47,9 +47,8 @@ def test_only_our_own_snapshots_are_listed_and_a_chosen_one_stays(tmp_path):
 
 def test_a_claimed_folder_is_running_and_refuses_another_run(tmp_path):
     folder = RunFolder(tmp_path / "run")
-    (tmp_path / "no run").mkdir()
     with folder.claimed():
-        assert [run.state() for run in RunFolder.all_in(tmp_path)] == [RunState(is_running=True)]
+        assert RunFolder(folder.path).state() == RunState(is_running=True)
         with pytest.raises(FewStepError, match="Another run is training"), RunFolder(folder.path).claimed():
             pass
     assert folder.state() == RunState()
