@@ -141,6 +141,16 @@ def draws_text(page):
     }""")
 
 
+def overlaps(page):
+    """The front end enlarges a node that was saved too small for its title, its widgets or its picture."""
+    boxes = page.evaluate("app.graph.nodes.map(node => [node.title, [...node.boundingRect]])")
+    return [
+        (first, second)
+        for (first, a), (second, b) in combinations(boxes, 2)
+        if all(a[axis] < b[axis] + b[axis + 2] and b[axis] < a[axis] + a[axis + 2] for axis in (0, 1))
+    ]
+
+
 @pytest.mark.slow
 class TestInTheBrowser:
     @pytest.fixture(scope="class")
@@ -161,6 +171,7 @@ class TestInTheBrowser:
         graph = graph_from_front_end(page, WORKFLOWS[name])
         view = draws_text(page)
         assert view["saved"] and view["fitted"], view
+        assert overlaps(page) == []
         saved = executable_graph(WORKFLOWS[name])
         # A workflow that was saved before a node gained an optional input gets its default.
         assert graph == {key: node | {"inputs": graph[key]["inputs"] | node["inputs"]} for key, node in saved.items()}
@@ -235,7 +246,16 @@ def test_it_is_tidy_has_a_note_and_a_card_and_links_its_models(name):
             for a, b in ((first, second), (second, first))
             for axis in (0, 1)
         )
+    view = WORKFLOWS[name]["extra"]["ds"]
+    # A note's text is 10 pixels high at zoom 1. Only the training graphs need more room than a laptop has.
+    assert view["scale"] >= (0.7 if "train" in name else 0.85)
     for node in nodes:
+        if not node["flags"].get("collapsed"):
+            corner = [
+                (node["pos"][axis] + node["size"][axis] + view["offset"][axis]) * view["scale"] for axis in (0, 1)
+            ]
+            assert corner[0] < 1366 and corner[1] < 768, node["type"]
+            assert node["type"] != "FewStepShortcutPatch" or node["size"][1] >= 230, "Its text would be cut off"
         assert not node["outputs"] or any(output["links"] for output in node["outputs"]), node["type"]
         files = {value for value in node["widgets_values"] if str(value).endswith((".safetensors", ".bin"))}
         linked = {
