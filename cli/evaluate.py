@@ -27,7 +27,7 @@ from ..run.storage.folder import RunFolder, free_path
 from ..samplers.placement import main_count
 from ..training.data.images import open_picture
 from ..training.data.sources import DEFAULT_PROMPTS, Findings, Scanner
-from .sample import adapter_files, open_easel
+from .sample import adapter_files, open_generator
 
 log = logging.getLogger("fewstep")
 SHOWN = 10
@@ -87,7 +87,7 @@ def _results_folder(output: Path) -> Path:
 
 
 def evaluate(arguments: Namespace) -> None:
-    generator = open_easel(arguments, lambda teacher: _prompts(arguments, teacher)[: arguments.count])
+    generator = open_generator(arguments, lambda teacher: _prompts(arguments, teacher)[: arguments.count])
     paths = adapter_files(arguments)
     # Of several adapters, the counts of the one that needs the most.
     trained = max((info.shown_steps for info in map(read_adapter_info, paths) if info), default=(1, 2, 4))

@@ -34,8 +34,8 @@ def adapter_files(arguments: Namespace) -> list[Path]:
     return [Path(name) if Path(name).is_file() else adapter_path(name) for name in dict.fromkeys(arguments.adapter)]
 
 
-def open_easel(arguments: Namespace, prompts_for: Callable[[Teacher], Sequence[str]]) -> ImageGenerator:
-    """What neither the command nor its workflow sets is as the first adapter was trained."""
+def open_generator(arguments: Namespace, prompts_for: Callable[[Teacher], Sequence[str]]) -> ImageGenerator:
+    """Loads the teacher. Settings that the command and its workflow leave open follow the first adapter's."""
     if len(loras := dict(arguments.lora)) < len(arguments.lora):
         raise FewStepError("--lora names one file twice. Keep one.")
     try:
@@ -86,7 +86,7 @@ def _settings(arguments: Namespace) -> dict[str, Any]:
 def sample(arguments: Namespace) -> None:
     if len(adapters := adapter_files(arguments)) > 1:
         raise FewStepError("sample takes one --adapter. To compare several, use eval.")
-    generator = open_easel(arguments, lambda _: arguments.prompt)
+    generator = open_generator(arguments, lambda _: arguments.prompt)
     if adapters:
         info = read_adapter_info(adapters[0])
         has_slider = (info and info.method != "flash") or generator.example(0).embedded_guidance is not None

@@ -17,7 +17,7 @@ from ..host.sampling.adapters import adapter_names, adapter_path, apply_adapter,
 from ..host.sampling.paper import load_paper_student
 from ..host.sampling.student import Student
 from ..host.sampling.teacher_match import missing_loras
-from .common import CATEGORY, show_note, show_text, texts_feeding
+from .common import CATEGORY, show_text, texts_feeding
 
 
 class FewStepDemoLoader(io.ComfyNode):
@@ -106,7 +106,7 @@ def _show_notes(info: AdapterInfo | None, notes: list[str], ignores_negative: bo
         texts = texts_feeding("negative")
         if texts and info.negative_digest not in map(digest, texts):
             notes = [*notes, "This negative prompt does nothing: the one that was used in training is built in."]
-    show_note("\n".join(notes))
+    show_text(None, "\n".join(notes))
 
 
 class AdapterLoader(io.ComfyNode):

@@ -2,13 +2,12 @@
 
 from typing import Any, get_args
 
-import latent_preview
 from comfy_api.latest import io
 from torch import Tensor
 
 from ..errors import FewStepError
 from ..host.sampling.rules import READS_NEGATIVE, leave_out_distilled
-from ..host.sampling.samplers import Latent, Spacing, plan_flash, plan_for_adapter, plan_shortcut, run_sampler
+from ..host.sampling.samplers import Latent, Spacing, plan_for, plan_for_adapter, run_sampler
 from ..host.sampling.student import loaded_adapter
 from ..samplers.schedule import FINEST_STEPS
 from .common import CATEGORY
@@ -89,8 +88,7 @@ def _run(
     _require_negative_to_act(model, negative, cfg)
     if len(plan[1]) and plan[1][-1] > 0:
         raise FewStepError("This adapter stops before the picture is done: sample it with KSampler (Advanced).")
-    callback = latent_preview.prepare_callback(model, max(0, len(plan[1]) - 1))
-    return io.NodeOutput(run_sampler(model, plan, positive, latent, seed, negative, cfg, callback))
+    return io.NodeOutput(run_sampler(model, plan, positive, latent, seed, negative, cfg))
 
 
 class FewStepFlashSampler(io.ComfyNode):
@@ -110,7 +108,8 @@ class FewStepFlashSampler(io.ComfyNode):
         cls, model: Any, positive: Any, latent_image: Latent, seed: int, steps: int, denoise: float,
         schedule: Spacing = "adapter", negative: Any = None,
     ) -> io.NodeOutput:  # fmt: skip
-        return _run(model, plan_flash(model, steps, denoise, schedule), positive, latent_image, seed, negative)
+        plan = plan_for("flash", model, steps, denoise, spacing=schedule)
+        return _run(model, plan, positive, latent_image, seed, negative)
 
 
 class FewStepShortcutSampler(io.ComfyNode):
@@ -138,7 +137,7 @@ class FewStepShortcutSampler(io.ComfyNode):
         cls, model: Any, positive: Any, latent_image: Latent, seed: int, steps: int, denoise: float,
         negative: Any = None, cfg: float = 1.0,
     ) -> io.NodeOutput:  # fmt: skip
-        return _run(model, plan_shortcut(model, steps, denoise), positive, latent_image, seed, negative, cfg)
+        return _run(model, plan_for("shortcut", model, steps, denoise), positive, latent_image, seed, negative, cfg)
 
 
 class FewStepGuidedShortcutSampler(io.ComfyNode):
@@ -158,7 +157,7 @@ class FewStepGuidedShortcutSampler(io.ComfyNode):
         cls, model: Any, positive: Any, latent_image: Latent, seed: int, steps: int, denoise: float, guidance: float,
         negative: Any = None,
     ) -> io.NodeOutput:  # fmt: skip
-        plan = plan_shortcut(model, steps, denoise, guidance or None)
+        plan = plan_for("shortcut", model, steps, denoise, guidance or None)
         return _run(model, plan, positive, latent_image, seed, negative)
 
 

@@ -18,7 +18,7 @@ from ..models.families import family_of
 from ..models.fingerprint import LENGTHS, matches
 from ..models.lora_keys import by_module, lora_patches
 from ..models.model_schedule import shifted
-from .already_loaded import is_merged, require_alone
+from .already_loaded import AdapterFile, is_merged, require_alone
 from .rules import require_trained_guidance
 from .student import Student, loaded_adapter
 from .teacher_match import file_digest, patched_digests, require_same_prediction
@@ -29,14 +29,8 @@ LOADERS = {
     "shortcut": ("a Shortcut adapter", "FewStep Shortcut Patch"),
     "flow": ("a plain LoRA", "the stock LoRA loader"),
 }
-UNMERGED_CANNOT_BE_SAVED = (
-    "On a quantised model the adapter is kept apart from the weights, so a checkpoint would lack it. Turn on "
-    "always_merge on its loader, or merge it into the 16-bit model, which loses less."
-)
-SHORTCUT_CANNOT_BE_SAVED = (
-    "A checkpoint cannot hold a Shortcut adapter's step embedding, and would give blurred pictures. Save the model "
-    "from before FewStep Shortcut Patch, and keep the adapter as its own file."
-)
+UNMERGED_CANNOT_BE_SAVED = "The adapter is kept apart from these quantised weights: turn on always_merge to save it."
+SHORTCUT_CANNOT_BE_SAVED = "No checkpoint holds a step embedding. Save the model from before FewStep Shortcut Patch."
 
 
 def _snapshots() -> dict[str, Path]:
@@ -82,9 +76,7 @@ def apply_adapter(
     if (earlier := loaded_adapter(patcher)) and not earlier.is_built_in:
         raise FewStepError(f"{earlier.name} and {path.name} do not stack: remove one.")
     if info is None and method == "shortcut":
-        raise FewStepError(
-            f"{path.name} has no step-size embedding. If it is a Flash adapter, use FewStep Flash Loader."
-        )
+        raise FewStepError(f"{path.name} has no step-size embedding: load it with FewStep Flash Loader.")
     if info is not None:
         _require_fits(patcher, family.name, path.name, info, method, check_base)
         if not info.fingerprint and strength != 1:
@@ -99,9 +91,8 @@ def apply_adapter(
         raise FewStepError(f"{path.name} is a Shortcut adapter that lost its metadata. Use the file as it was trained.")
     patches = lora_patches(patcher, tensors, path)
     was_merged = info is not None and is_merged(patcher, patches, info.fingerprint)
-    weights_digest = file_digest(path)
-    check_alone = partial(require_alone, name=path.name, info=info, weights_digest=weights_digest)
-    check_alone(patcher, own=0)
+    file = AdapterFile(path, info, file_digest(path))
+    require_alone(patcher, file, own=0)
 
     patched, pairs = as_trained(patcher, info).clone(), {}
     if info is not None and strength and not (was_merged or always_merge):
@@ -126,7 +117,7 @@ def apply_adapter(
         embedding=step_embedding,
         guidance=guidance,
         pairs=pairs,
-        require_alone=partial(check_alone, own=sum(patched_digests(patched).get(weights_digest, ()))),
+        require_alone=partial(require_alone, this=file, own=sum(patched_digests(patched).get(file.weights_digest, ()))),
     ).attach_to(patched)
     return patched
 
@@ -138,9 +129,7 @@ def _step_embedding(patcher: Any, info: AdapterInfo, weights: dict[str, Tensor])
         embedding.load_state_dict({name: weight.float() for name, weight in weights.items()}, assign=True)
         attrgetter(*(info.embedder or "embedder").split())(patcher.model.diffusion_model)
     except (KeyError, TypeError, RuntimeError, AttributeError) as error:
-        raise FewStepError(
-            f"The adapter's step embedding is damaged, or does not fit this model. Load its own base. {error}"
-        ) from None
+        raise FewStepError("The adapter's step embedding is damaged, or does not fit this model.") from error
     return embedding
 
 

@@ -12,18 +12,19 @@ import torch
 
 from ...adapter_file import AdapterInfo, read_adapter_info
 from ...errors import FewStepError
+from ...files import read_tensors
 from ..models.fingerprint import sampled, sampled_weight
 from ..models.lora_keys import weight_shapes
-from .teacher_match import file_digest, name_digest, patched_digests
+from .teacher_match import file_digest, matrix_digest, name_digest, patched_digests
 
 # Chance reaches this many standard errors about once in a billion times.
 SIGNIFICANT = 6
 LEAST_MERGED_STRENGTH = 0.3
 
 
-class FoundAdapter(NamedTuple):
-    name: str
-    info: AdapterInfo
+class AdapterFile(NamedTuple):
+    path: Path
+    info: AdapterInfo | None
     weights_digest: str | None
 
 
@@ -47,36 +48,44 @@ def is_merged(patcher: Any, patches: dict[Any, Any], fingerprint: dict[str, list
 
 
 @cache
-def _read_adapter(name: str, path: Path, _modified: int) -> FoundAdapter | None:
+def _read_adapter(path: Path, _modified: int) -> AdapterFile | None:
     try:
         info = read_adapter_info(path)
     except FewStepError:
         return None
-    return FoundAdapter(name, info, file_digest(path)) if info and info.method != "flow" else None
+    return AdapterFile(path, info, file_digest(path)) if info and info.method != "flow" else None
 
 
-_found_by_patches: WeakKeyDictionary[UUID, list[FoundAdapter]] = WeakKeyDictionary()
+_found_by_patches: WeakKeyDictionary[UUID, list[AdapterFile]] = WeakKeyDictionary()
 
 
-def adapters_in_patches(patcher: Any) -> list[FoundAdapter]:
+def adapters_in_patches(patcher: Any) -> list[AdapterFile]:
     """The FewStep adapters in models/loras whose weights are among the model's patches."""
     if patcher.patches_uuid not in _found_by_patches:
-        present, found = patched_digests(patcher), {}
+        present, found = patched_digests(patcher), []
         for name in folder_paths.get_filename_list("loras"):
             # ComfyUI's list is cached, so it may name a file that is gone.
             if present and (path := folder_paths.get_full_path("loras", name)):
-                adapter = _read_adapter(name, Path(path), Path(path).stat().st_mtime_ns)
+                adapter = _read_adapter(Path(path), Path(path).stat().st_mtime_ns)
                 if adapter and adapter.weights_digest in present:
-                    found[adapter.weights_digest] = adapter
-        _found_by_patches[patcher.patches_uuid] = list(found.values())
+                    found.append(adapter)
+        _found_by_patches[patcher.patches_uuid] = found
     return _found_by_patches[patcher.patches_uuid]
 
 
-def require_alone(patcher: Any, name: str, info: AdapterInfo | None, weights_digest: str | None, own: float) -> None:
+@cache
+def _all_digests(path: Path, _version: str | None) -> set[str]:
+    return {matrix_digest(each) for each in read_tensors(path).values() if each.ndim > 1}
+
+
+def require_alone(patcher: Any, this: AdapterFile, own: float) -> None:
     """Stops if the model holds this adapter above its `own` strength, or another that was no part of its teacher."""
-    if sum(patched_digests(patcher).get(weights_digest, ())) > own + 0.05:
+    name, teachers = this.path.name, {lora.name_digest for lora in this.info.loras} if this.info else set()
+    if sum(patched_digests(patcher).get(this.weights_digest, ())) > own + 0.05:
         raise FewStepError(f"{name} is in this model twice: remove the Load LoRA or merge node that adds it.")
-    teachers = {lora.name_digest for lora in info.loras} if info else set()
     for other in adapters_in_patches(patcher):
-        if other.weights_digest != weights_digest and name_digest(other.name) not in teachers:
-            raise FewStepError(f"{other.name} and {name} do not stack: remove one.")
+        if other.weights_digest == this.weights_digest or name_digest(other.path.name) in teachers:
+            continue
+        # An export of this adapter orders its layers differently, and so is known by another of its matrices.
+        if other.weights_digest not in _all_digests(this.path, this.weights_digest):
+            raise FewStepError(f"{other.path.name} and {name} do not stack: remove one.")

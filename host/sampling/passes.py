@@ -106,8 +106,9 @@ def plan_pass(info: AdapterInfo, schedule: Schedule, sampler: Any, sigmas: Tenso
     if is_plain_model(info, schedule, sigmas):
         return Pass(sigmas, sigmas)
     (high, low), (start, stop) = span_positions(info, schedule), end_positions(schedule, sigmas)
-    start, steps = high if is_empty else start, len(sigmas) - 1
-    most = max(info.for_steps, default=MOST_FLASH_STEPS)
+    if is_empty and high > stop:
+        start = high
+    steps, most = len(sigmas) - 1, max(info.for_steps, default=MOST_FLASH_STEPS)
     if info.method == "flash" and steps > most:
         # Each Flash step draws the picture anew, so its errors add up where a solver's would shrink.
         steps = max(1, round(most * min(1, (start - stop) / (high - low))))

@@ -128,14 +128,9 @@ def watching_the_negative(options: dict[str, Any], callback: Callable[..., None]
         return output
 
     def check(*progress: Any) -> None:
-        cure = "Remove that node and the negative prompt, or train the prompt in, as negative_prompt."
-        if not batches:
-            raise FewStepError(f"Normalized Attention Guidance cannot act on this kind of model. {cure}")
         if not any(batch >= {0, 1} for batch in batches):
-            raise FewStepError(
-                "Normalized Attention Guidance cannot act here, since ComfyUI ran the two prompts apart: their lengths "
-                f"differ, or memory is short. {cure}"
-            )
+            why = "here, since ComfyUI ran the two prompts apart" if batches else "on this kind of model"
+            raise FewStepError(f"Normalized Attention Guidance cannot act {why}: remove it and the negative prompt.")
         if callback:
             callback(*progress)
 

@@ -1,12 +1,10 @@
 """The SAMPLER and SIGMAS of both methods, and the run that every sampler node shares."""
 
-from collections.abc import Callable
 from typing import Any, Literal
 
-import comfy.sample
-import comfy.utils
 import torch
 from comfy.patcher_extension import WrapperExecutor
+from comfy_extras.nodes_custom_sampler import SamplerCustom
 from torch import Tensor
 
 from ...errors import FewStepError
@@ -30,10 +28,11 @@ def _student(patcher: Any, method: str) -> Student:
             title = adapter.method.title()
             raise FewStepError(f"{adapter.name} is a {title} adapter. Sample it with FewStep {title} Sampler.")
         return adapter
-    for name, info, weights_digest in adapters_in_patches(patcher):
-        if not method == info.method == "flash" or not info.is_plain_lora:
+    for file in adapters_in_patches(patcher):
+        name, info = file.path.name, file.info
+        if info and not (method == info.method == "flash" and info.is_plain_lora):
             raise FewStepError(f"{name} needs more than its weights: replace Load LoRA with {LOADERS[info.method][1]}.")
-        require_alone(patcher, name, info, weights_digest, own=max(patched_digests(patcher)[weights_digest] + [1]))
+        require_alone(patcher, file, own=max(1, *patched_digests(patcher)[file.weights_digest]))
         return Student(name=name, method="flash", info=info)
     if method == "shortcut":
         raise FewStepError("This model has no Shortcut adapter. Pass it through FewStep Shortcut Patch first.")
@@ -62,9 +61,11 @@ class MethodSampler(OwnSampler):
         return executor.execute(guider, sigmas, extra_args, callback, noise, latent, *rest)
 
 
-def _plan(
-    patcher: Any, method: str, steps: int, denoise: float, guidance: float | None, spacing: Spacing
-) -> tuple[Any, Tensor]:
+def plan_for(
+    method: str, patcher: Any, steps: int, denoise: float = 1.0, guidance: float | None = None,
+    spacing: Spacing = "adapter",
+) -> tuple[Any, Tensor]:  # fmt: skip
+    """The sampler and sigmas of a model that must have an adapter of this method."""
     info, schedule = _student(patcher, method).info, schedule_of(patcher.get_model_object("model_sampling"))
     if guidance is not None and info:
         require_trained_guidance(info, guidance)
@@ -79,14 +80,6 @@ def _plan(
     return MethodSampler(method, planned, guidance), planned.sigmas
 
 
-def plan_shortcut(patcher: Any, steps: int, denoise: float = 1.0, guidance: float | None = None) -> tuple[Any, Tensor]:
-    return _plan(patcher, "shortcut", steps, denoise, guidance, "adapter")
-
-
-def plan_flash(patcher: Any, steps: int, denoise: float = 1.0, spacing: Spacing = "adapter") -> tuple[Any, Tensor]:
-    return _plan(patcher, "flash", steps, denoise, None, spacing)
-
-
 def plan_for_adapter(
     patcher: Any, steps: int, denoise: float = 1.0, guidance: float | None = None, spacing: Spacing = "adapter"
 ) -> tuple[Any, Tensor]:
@@ -97,34 +90,16 @@ def plan_for_adapter(
         raise FewStepError(f"The {spacing} schedule is for Flash adapters. Set schedule to adapter.")
     if adapter.method == "flash" and guidance is not None:
         raise FewStepError(f"{adapter.name} is a Flash adapter, whose guidance is built in. Leave guidance unset (0).")
-    return _plan(patcher, adapter.method, steps, denoise, guidance, spacing)
+    return plan_for(adapter.method, patcher, steps, denoise, guidance, spacing)
 
 
 @torch.no_grad()
 def run_sampler(
-    patcher: Any,
-    plan: tuple[Any, Tensor],
-    positive: Any,
-    latent: Latent,
-    seed: int,
-    negative: Any = None,
+    patcher: Any, plan: tuple[Any, Tensor], positive: Any, latent: Latent, seed: int, negative: Any = None,
     cfg: float = 1.0,
-    callback: Callable[..., None] | None = None,
-) -> Latent:
-    """Noise, masks and `batch_index` are handled by the functions that the stock KSampler calls."""
-    sampler, sigmas = plan
-    # Newer versions of ComfyUI put these on an empty latent, to resize it for the model.
-    ratios = {key: value for key, value in latent.items() if key.startswith("downscale_ratio_")}
-    samples = comfy.sample.fix_empty_latent_channels(patcher, latent["samples"], **ratios)
-    channels = patcher.get_model_object("latent_format").latent_channels
-    if not samples.is_nested and samples.shape[1] != channels:
-        raise FewStepError(
-            f"The latent has {samples.shape[1]} channels, not {channels}. Encode it with this model's VAE."
-        )
-    noise = comfy.sample.prepare_noise(samples, seed, latent.get("batch_index"))
-    samples = comfy.sample.sample_custom(
-        patcher, noise, cfg, sampler, sigmas, positive, negative or [], samples,
-        noise_mask=latent.get("noise_mask"), callback=callback,
-        disable_pbar=callback is None or not comfy.utils.PROGRESS_BAR_ENABLED, seed=seed,
-    )  # fmt: skip
-    return {key: value for key, value in latent.items() if key not in ratios} | {"samples": samples}
+) -> Latent:  # fmt: skip
+    """ComfyUI's SamplerCustom sees to the noise, masks, `batch_index` and previews."""
+    samples, channels = latent["samples"], patcher.get_model_object("latent_format").latent_channels
+    if not samples.is_nested and samples.shape[1] != channels and samples.any():
+        raise FewStepError(f"The latent has {samples.shape[1]} channels, not {channels}: use this model's VAE.")
+    return SamplerCustom.execute(patcher, True, seed, cfg, positive, negative or [], *plan, latent).result[0]

@@ -33,7 +33,7 @@ def require_same_prediction(patcher: Any, name: str, trained: str | None) -> Non
         )
 
 
-def _weights_digest(weight: Tensor) -> str:
+def matrix_digest(weight: Tensor) -> str:
     return digest(repr(weight.flatten()[:DIGESTED_VALUES].half().tolist()))
 
 
@@ -43,7 +43,7 @@ def file_digest(path: Path) -> str | None:
         return None
     keys = [key for key in tensor_names(path) if TRAINED_MATRIX.search(key) and not TEXT_ENCODER_KEY.search(key)]
     matrices = (read_tensors(path, [key])[key] for key in keys[len(keys) // 2 :])
-    return next((_weights_digest(each) for each in matrices if each.flatten()[:DIGESTED_VALUES].any()), None)
+    return next((matrix_digest(each) for each in matrices if each.flatten()[:DIGESTED_VALUES].any()), None)
 
 
 def _matrices(patches: list[Any]) -> list[tuple[Tensor, float]]:
@@ -68,7 +68,7 @@ def patched_digests(patcher: Any) -> dict[str | None, list[float]]:
         found: dict[str | None, list[float]] = {}
         for matrix, strength in chain.from_iterable(map(_matrices, patcher.patches.values())):
             if strength:
-                found.setdefault(_weights_digest(matrix), []).append(round(strength, 2))
+                found.setdefault(matrix_digest(matrix), []).append(round(strength, 2))
         _digests_by_patches[patcher.patches_uuid] = found
     return _digests_by_patches[patcher.patches_uuid]
 

@@ -12,7 +12,6 @@ from pathlib import Path
 from statistics import median
 from typing import Any
 
-import latent_preview
 import torch
 from fewstep.host.builtin import demo
 from fewstep.host.sampling.adapters import apply_adapter
@@ -36,8 +35,7 @@ def against_ksampler(
     """The median of each round's own ratio, so a slow spell of the machine hits both sides or counts once."""
 
     def ours() -> object:
-        callback = latent_preview.prepare_callback(student, STEPS)
-        return run_sampler(student, plan_for_adapter(student, STEPS), positive, latent, 0, callback=callback)
+        return run_sampler(student, plan_for_adapter(student, STEPS), positive, latent, 0)
 
     def seconds(run: Callable[[], object]) -> float:
         run()  # Clones share their weights, which the first run patches or restores.

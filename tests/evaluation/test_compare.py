@@ -19,7 +19,7 @@ from built_in import generator_of, parts_of, pictures, student
 from fewstep.adapter_file import read_adapter_info, write_adapter
 from fewstep.cli.evaluate import coco_captions, evaluate
 from fewstep.cli.main import build_parser
-from fewstep.cli.sample import open_easel
+from fewstep.cli.sample import open_generator
 from fewstep.errors import FewStepError
 from fewstep.evaluation.judge import Judge
 from fewstep.evaluation.metrics import Dino, Inception, pixel_features
@@ -128,7 +128,9 @@ def test_a_stock_sampler_adds_noise_that_no_picture_has_had(monkeypatch):
 
 def test_the_commands_keep_a_graphs_own_scheduler(tmp_path):
     words = ["sample", "--workflow", saved_png(tmp_path, on_demo(scheduler="karras")), "--prompt", "bag"]
-    example = open_easel(build_parser().parse_args([*words, "--output", str(tmp_path)]), lambda _: ["bag"]).example(0)
+    example = open_generator(build_parser().parse_args([*words, "--output", str(tmp_path)]), lambda _: ["bag"]).example(
+        0
+    )
     assert torch.allclose(example.sigmas, comfy.samplers.calculate_sigmas(example.sampling, "karras", 3))
 
 

@@ -159,7 +159,7 @@ def test_our_sampler_follows_the_lcm_scheduler(steps, prediction, tmp_path, monk
     monkeypatch.setattr(
         passes, "ImageNoise", lambda *_: lambda like: torch.randn(like.shape, generator=generator).to(like)
     )
-    plan = samplers.plan_flash(patched, steps, spacing="diffusers")
+    plan = samplers.plan_for("flash", patched, steps, spacing="diffusers")
     result = samplers.run_sampler(patched, plan, prompt(), {"samples": 0 * x}, 0)["samples"]
     assert close(ours.model.process_latent_in(result), x, 1e-4)
 
@@ -169,9 +169,9 @@ def test_the_published_schedules(tmp_path):
         comfy.sd.load_lora_for_models(m, None, tiny.style_lora(m), 1, 0)[0] for m in map(tiny.build, ("sd15", "sd3"))
     )
     for spacing, timesteps in (("adapter", [999, 749, 499, 249]), ("diffusers", [999, 759, 499, 259])):
-        sigmas = samplers.plan_flash(sd15, 4, spacing=spacing)[1]
+        sigmas = samplers.plan_for("flash", sd15, 4, spacing=spacing)[1]
         assert sd15.model.model_sampling.timestep(sigmas[:-1]).tolist() == timesteps
-    authors = samplers.plan_flash(sd3, 4, spacing="authors_sd3")[1]
+    authors = samplers.plan_for("flash", sd3, 4, spacing="authors_sd3")[1]
     assert authors.tolist() == pytest.approx([1, 0.8577, 0.6022, 0.0089, 0], abs=1e-4)
 
 
@@ -261,7 +261,7 @@ def test_our_flash_adapter_is_the_same_in_the_stock_loader_and_the_trainer(name,
     stock = comfy.sd.load_lora_for_models(tiny.build(name), None, load_file(path), 1, 0)[0]
     loaded = apply_adapter(tiny.build(name), path, 1, "flash")
     result = through_nodes(loaded, batch.shape)
-    plan = samplers.plan_flash(loaded, 4, denoise=0.5)
+    plan = samplers.plan_for("flash", loaded, 4, denoise=0.5)
     latent = {"samples": stock_noise(batch.shape, 1)}
     assert close(*(samplers.run_sampler(m, plan, prompt(), latent, 0)["samples"] for m in (stock, loaded)), 1e-5)
     inside = generate(
@@ -327,11 +327,13 @@ def test_an_export_gives_our_output_in_diffusers_and_in_the_stock_loader(name, l
         assert close(our_output(apply_adapter(ours, file, 1, "flash"), x), expected, 2e-4)
     assert all(key.startswith("lora_unet_") for key in load_file(files["kohya"]))
     stock = comfy.sd.load_lora_for_models(ours, None, load_file(files["kohya"]), 1, 0)[0]
-    with monkeypatch.context() as patch, pytest.raises(FewStepError, match="in this model twice|do not stack"):
-        patch.setitem(folder_paths.folder_names_and_paths, "loras", ([str(tmp_path)], {".safetensors"}))
-        patch.setattr(folder_paths, "filename_list_cache", {})
+    # With the adapter and both exports in models/loras, none is taken for a second adapter unless it is loaded too.
+    monkeypatch.setitem(folder_paths.folder_names_and_paths, "loras", ([str(tmp_path)], {".safetensors"}))
+    monkeypatch.setattr(folder_paths, "filename_list_cache", {})
+    with pytest.raises(FewStepError, match="in this model twice|do not stack"):
         apply_adapter(stock, files["diffusers"], 1, "flash")
-    result = samplers.run_sampler(stock, samplers.plan_flash(stock, 1), prompt(), {"samples": 0 * x}, 0)["samples"]
+    plan = samplers.plan_for("flash", stock, 1)
+    result = samplers.run_sampler(stock, plan, prompt(), {"samples": 0 * x}, 0)["samples"]
     assert close(result, through_nodes(apply_adapter(ours, path, 1, "flash"), x.shape, 1), 1e-5)
     load_in_pipeline(name, theirs, files["diffusers"])
     assert close(their_output(theirs, name, x, timestep), expected, 2e-4)
@@ -358,7 +360,7 @@ def test_the_settings_for_other_programs_give_our_picture(steps, tmp_path, monke
 
     # ComfyUI starts from noise of size sigma, where the student expects the root of 1 + sigma squared.
     stock = comfy.sd.load_lora_for_models(ours, None, load_file(path), 1, 0)[0]
-    sampler, usual = samplers.plan_flash(stock, steps)
+    sampler, usual = samplers.plan_for("flash", stock, steps)
     errors = []
     for sigmas in (listed, usual):
         generator.manual_seed(5)

@@ -61,7 +61,7 @@ def test_an_adapter_that_is_kept_apart_is_neither_lost_in_a_save_nor_applied_twi
     student = apply_adapter(quantised_demo("fp8"), FLASH, 1, "flash")
     with pytest.raises(FewStepError, match="in this model twice"):
         drawn(comfy.sd.load_lora_for_models(student, None, load_file(FLASH), 1, 0)[0])
-    with pytest.raises(FewStepError, match="Turn on always_merge"):
+    with pytest.raises(FewStepError, match="turn on always_merge"):
         comfy.sd.save_checkpoint(str(tmp_path / "a.safetensors"), student)
     merged = apply_adapter(quantised_demo("fp8"), FLASH, 1, "flash", always_merge=True)
     comfy.sd.save_checkpoint(str(tmp_path / "a.safetensors"), merged)

@@ -8,13 +8,14 @@ import comfy.sd
 import pytest
 import tiny
 import torch
+from comfy_extras import nodes_model_advanced
 from fewstep.adapter_file import read_adapter_info
 from fewstep.errors import FewStepError
 from fewstep.host.builtin import demo
 from fewstep.host.models.model_schedule import placement_for, schedule_of
 from fewstep.host.sampling import passes
 from fewstep.host.sampling.adapters import apply_adapter
-from fewstep.host.sampling.samplers import plan_flash, plan_for_adapter, run_sampler
+from fewstep.host.sampling.samplers import plan_for, plan_for_adapter, run_sampler
 from fewstep.samplers.corrections import Corrections
 from random_adapters import random_adapter
 from support import close, prompt
@@ -137,7 +138,7 @@ def test_a_part_of_the_noise_on_an_empty_latent_stops(method):
         lambda: ksampler(model, method, "simple", 1, 0.5, **DEMO),
         lambda: ksampler(model, method, "karras", 4, 0.5, **DEMO),
         lambda: run_sampler(
-            other_trainers, plan_flash(other_trainers, 4, 0.5), DEMO["positive"], {"samples": DEMO["latent"]}, 3
+            other_trainers, plan_for("flash", other_trainers, 4, 0.5), DEMO["positive"], {"samples": DEMO["latent"]}, 3
         ),
     ):
         with pytest.raises(FewStepError, match="set denoise to 1, or connect a picture"):
@@ -157,3 +158,19 @@ def test_flash_never_adds_the_same_noise_twice(name, method, student):
         )
     assert len(seen) == 6
     assert torch.corrcoef(torch.stack(seen).flatten(1)).triu(1).abs().max() < 0.2
+
+
+@pytest.mark.parametrize(("name", "method"), [("sd3", "flash")])
+def test_all_of_flashs_noise_follows_model_noise_scale(name, method, student):
+    if not hasattr(nodes_model_advanced, "ModelNoiseScale"):
+        pytest.skip("This ComfyUI has no ModelNoiseScale")
+    [model], sizes = nodes_model_advanced.ModelNoiseScale().patch(student, 8.0), []
+
+    def look(given):
+        sizes.append(float(given["input"].std() / given["sigma"]))
+        return 0 * given["denoised"]
+
+    model.set_model_sampler_post_cfg_function(look)
+    ours(model, 4)
+    ksampler(model, method, "karras", 4)
+    assert sizes == pytest.approx([8] * 8, rel=0.1)
