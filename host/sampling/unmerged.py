@@ -27,9 +27,8 @@ def take_unmerged(patcher: Any, patches: dict[Any, Any], strength: float) -> dic
         if isinstance(key, str) and getattr(patch, "name", None) == "lora":
             name, (up, down, alpha, *_) = key.removesuffix(".weight"), patch.weights
             layer = patcher.model.get_submodule(name)
-            if down.ndim == (4 if isinstance(layer, nn.Conv2d) else 2) == layer.weight.ndim and _loses_in_merging(
-                layer
-            ):
+            is_plain = down.ndim == layer.weight.ndim == (4 if isinstance(layer, nn.Conv2d) else 2)
+            if is_plain and _loses_in_merging(layer):
                 pairs[name] = Pair(down, up.float() * (strength * alpha / len(down)))
                 del patches[key]
     return pairs
