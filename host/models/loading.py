@@ -73,6 +73,17 @@ def compute_dtype(precision: str | None, usual: torch.dtype = torch.float32) -> 
     return torch.bfloat16 if has_bf16 else usual
 
 
+def free_servers_card() -> None:
+    """Makes room for the trainer. ComfyUI loads each model again when a node next needs it."""
+    patchers = comfy.model_management.loaded_models()
+    comfy.model_management.unload_all_models()
+    for patcher in filter(None, patchers):
+        # With --highvram or --gpu-only, unloading leaves a model on the card.
+        if patcher.offload_device.type != "cpu":
+            patcher.unpatch_model(torch.device("cpu"))
+    comfy.model_management.soft_empty_cache()
+
+
 def unload_from_card() -> None:
     """This process's card only. ComfyUI's `unload_all_models` would open a context on every other one."""
     comfy.model_management.free_memory(ALL_BYTES, comfy.model_management.get_torch_device())

@@ -15,6 +15,7 @@ from ...cli.parent import POLL_SECONDS
 from ...errors import FewStepError
 from ...events import Done, Event, Failed, Note, Progress
 from ...host.bootstrap import describe_server
+from ...host.models.loading import free_servers_card
 from ...host.sampling.export import export_adapter
 from . import queue as train_queue
 from .child import Crash, run_child
@@ -120,8 +121,7 @@ class Turn:
 
     def _run_child(self, settings: dict[str, Any], options: list[str], log: Path) -> bool:
         self.attempt.progress = Progress("Starting the trainer")
-        models.unload_all_models()
-        models.soft_empty_cache()
+        free_servers_card()
         job = {"settings": settings, "inputs": str(input_folder()), "server": describe_server()}
         has_ended = run_child(job, options, self.scratch, log, self._follow, self._must_stop, self._note_acceptance)
         models.throw_exception_if_processing_interrupted()
