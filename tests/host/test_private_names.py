@@ -28,6 +28,7 @@ def test_each_private_name_is_used_in_one_place():
     assert {use for use in uses if use[0] != "torch_internals.py"} == {
         ("backprop.py", "_version"),
         ("loading.py", "_is_avx512_bf16_supported"),
+        ("plain_pickle.py", "_Unpickler"),
         ("rows.py", "_copy_with"),
     }
 
