@@ -110,6 +110,7 @@ export class Panel {
     }
     let position = adapter && `Fast, with ${adapter.name}. ${this.report?.summary ?? ""}`;
     if (adapter && run.result && (adapter.run !== run.name || adapter.result !== run.result)) position += " Press Fast again for the newer adapter.";
+    if (adapter && run.state === "new" && adapter.run === run.name) position += " Its run is not here. To train anew, switch to Original.";
     const shown = { ...run, headline: null, detail: null, error: run.state !== "failed" && this.error?.text, position, own: warnings };
     // Drawn again only when it changes, so that the picture does not flicker and text can be selected.
     if (this.drawn !== (this.drawn = JSON.stringify(shown))) this.rest.replaceChildren(...details(shown));

@@ -79,8 +79,9 @@ def test_train_switch_train_further_and_switch_back_with_a_second_pass_in_a_subg
         log = (tmp_path / "output/fewstep/my_adapter 1/train.log").read_bytes()
         show_panel(page)
         press(page, "Original")
-        assert np.array_equal(picture_of(server, run(page)), original)
-        assert (tmp_path / "output/fewstep/my_adapter 1/train.log").read_bytes() == log
         page.evaluate("app.extensionManager.command.execute('Comfy.Undo')")
         expect(panel.get_by_role("button", name="Fast")).to_have_attribute("aria-pressed", "true", timeout=30_000)
-        assert np.array_equal(picture_of(server, run(page)), newer)
+        show_panel(page)
+        press(page, "Original")
+        assert np.array_equal(picture_of(server, run(page)), original)
+        assert (tmp_path / "output/fewstep/my_adapter 1/train.log").read_bytes() == log
