@@ -96,6 +96,7 @@ def named_faults(changes: Mapping[str, Tensor]) -> tuple[str, ...]:
     for fault, (measure, least) in FAULTS.items():
         if measure in changes:
             shares = changes[measure] / least
-            if shares.mean() > 1 and is_clearly_above(mean_of(shares), len(shares), FALSE_ALARMS):
+            # Clipped, or a few pictures with a very large change would widen the error and hide the fault.
+            if shares.mean() > 1 and is_clearly_above(mean_of(shares.clamp(-2, 2)), len(shares), FALSE_ALARMS):
                 found.append(fault)
     return tuple(found)

@@ -3,8 +3,6 @@
 import os
 import time
 from collections.abc import Callable
-from concurrent.futures import Future
-from threading import Thread
 from typing import Any, NamedTuple
 
 import torch
@@ -12,6 +10,7 @@ from scipy.special import stdtrit
 from torch import Tensor
 from torch.nn import functional
 
+from ..downloads import downloaded
 from ..errors import FewStepError
 
 BATCH = 50
@@ -23,25 +22,14 @@ IMAGENET_MEAN, IMAGENET_DEVIATION = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
 
 
 def _fetched(name: str, download: Callable[[], Any], seconds: float | None = None) -> Any:
-    """Loads in a thread, since a download that hangs can be neither cancelled nor timed from inside."""
-    result: Future = Future()
-
-    def work() -> None:
-        try:
-            result.set_result(download())
-        except Exception as error:
-            result.set_exception(error)
-
     seconds = DOWNLOAD_SECONDS if seconds is None else seconds
-    thread, deadline = Thread(target=work, daemon=True), time.monotonic() + seconds
-    thread.start()
-    while thread.is_alive() and time.monotonic() < deadline:
-        thread.join(0.2)
-    if not result.done():
-        raise FewStepError(f"{name} did not arrive within {seconds} seconds. Check the connection.")
-    if error := result.exception():
-        raise FewStepError(f"Could not download or open {name}: {error}") from error
-    return result.result()
+    deadline = time.monotonic() + seconds
+
+    def check() -> None:
+        if time.monotonic() > deadline:
+            raise FewStepError(f"{name} did not arrive within {seconds} seconds. Check the connection.")
+
+    return downloaded(name, download, check)
 
 
 def _pretrained(kind: Any, name: str, seconds: float | None = None, **options: Any) -> Any:

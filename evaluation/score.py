@@ -14,8 +14,8 @@ PART = 1000
 # The cosine distance between two seeds of a prompt: one that is assumed where there is no pair, and the least that
 # is used, since an edit or an upscale draws nearly the same picture on every seed.
 USUAL_SEED_DISTANCE, LEAST_SEED_DISTANCE = 0.3, 0.1
-# KID is blind to some faults, so a named one caps the look.
-MOST_LOOK_WITH_A_FAULT = 80
+# KID is blind to some faults, so the look of pictures with any named fault loses this much.
+FAULT_PENALTY = 15
 # Rows that draw nearly the same pictures have so small an error that an invisible gap would pass it.
 VISIBLE_GAP = 2
 
@@ -60,7 +60,7 @@ class Score:
         """The look, were KID so many standard errors better than measured."""
         assert self.kid
         kid = max(0.0, max(0.0, self.kid.value) - errors * self.kid.error)
-        return min(100 * (1 - (kid / self.spread) ** 0.5), MOST_LOOK_WITH_A_FAULT if self.faults else 100)
+        return 100 * (1 - (kid / self.spread) ** 0.5) - (FAULT_PENALTY if self.faults else 0)
 
     @property
     def look(self) -> Estimate | None:
@@ -79,6 +79,6 @@ class Score:
         """Visibly, and beyond the error of the difference. Both drew the same seeds, so much of their luck cancels."""
         if self.kid_terms is None or other.kid_terms is None or self.look_at(0) < other.look_at(0) + VISIBLE_GAP:
             return False
-        if other.faults and self.look_at(-2) > MOST_LOOK_WITH_A_FAULT:
+        if other.faults and self.look_at(-2) > other.look_at(2):
             return True
         return is_clearly_above(_kid(other.kid_terms - self.kid_terms), len(self.kid_terms))

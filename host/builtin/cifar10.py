@@ -2,7 +2,6 @@
 
 import re
 from pathlib import Path
-from threading import Thread
 from typing import Any
 
 import comfy.latent_formats
@@ -14,6 +13,7 @@ import torch
 from comfy.ldm.modules.diffusionmodules.model import Model
 from torch import Tensor, nn
 
+from ...downloads import downloaded
 from ...errors import FewStepError
 from ...files import read_tensors
 from .stand_ins import StandInClip, StandInVae, require_size
@@ -116,24 +116,8 @@ def download(repository: str = REPOSITORY, file: str = WEIGHTS) -> Path:
 
     if isinstance(cached := try_to_load_from_cache(repository, file), str):
         return Path(cached)
-    outcome: list[Any] = []
-
-    def fetch() -> None:
-        try:
-            outcome.append(Path(hf_hub_download(repository, file)))
-        except Exception as error:  # Its HTTP library's errors have no common class.
-            outcome.append(error)
-
-    # A stalled download cannot be stopped, so it runs in a thread that may be left behind.
-    (thread := Thread(target=fetch, daemon=True)).start()
-    while thread.is_alive():
-        comfy.model_management.throw_exception_if_processing_interrupted()
-        thread.join(0.2)
-    if isinstance(result := outcome[0], Path):
-        return result
-    raise FewStepError(
-        f"Could not download {repository}. Check the connection and any proxy, and run again. {result}"
-    ) from result
+    check = comfy.model_management.throw_exception_if_processing_interrupted
+    return Path(downloaded(repository, lambda: hf_hub_download(repository, file), check))
 
 
 def comfyui_name(name: str) -> str:

@@ -157,7 +157,7 @@ def faults(_options: Options) -> str:
 
 
 def ranking(_options: Options) -> str:
-    """The prompts and adapters of demo_compare, and a weakened adapter that is a near rival."""
+    """The prompts and adapters of demo_compare."""
     kids: dict[str, list[float]] = {}
     leaders: dict[int, list[list[str]]] = {32: [], 16: [], 8: []}
     answers: dict[int, Counter[str]] = {count: Counter() for count in leaders}
@@ -166,7 +166,6 @@ def ranking(_options: Options) -> str:
         generator = generator_of("demo", ["sneaker", "bag", "coat", "dress"], 1000 * (seed + 1))
         shortcut, flash = (demo.FOLDER / f"demo_{method}.safetensors" for method in ("shortcut", "flash"))
         setups = [*generator.adapter(shortcut, [4], "Shortcut"), *generator.adapter(flash, [4], "Flash")]
-        setups += generator.adapter(shortcut, [4], "Shortcut at 0.8", strength=0.8)
         with tempfile.TemporaryDirectory() as folder:
             for count in leaders:
                 judge = Judge(count, 0, {"dino": dino}, lambda *_: None, store=BatchStore(Path(folder), ""))
