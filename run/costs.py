@@ -17,7 +17,6 @@ from tqdm import tqdm
 
 from ..files import write_tensors
 from ..host.network import card
-from ..samplers.noise import Streams
 from ..training.processes import any_process, shared_out
 from ..training.rollouts import RolloutPool, RolloutSettings, guided_velocity
 from ..training.settings import PHASES
@@ -48,8 +47,8 @@ def seconds_per_update(run: Run, most_seconds: float = MOST_SECONDS) -> float:
     mean = fmean(seconds[kind] for kind in kinds)
     if not (isinstance(settings, RolloutSettings) and settings.needs_rollouts(run.batches(0).latents is not None)):
         return mean
-    pool = RolloutPool(run.memory.split_net, settings, shared_out(run.batches), Streams(config.seed), config.guidance)
-    return mean + card.seconds_of(partial(pool.solve, 0), device) / settings.rollout_reuse
+    pool = RolloutPool(run.memory.split_net, settings, shared_out(run.batches), config.seed, config.guidance, {})
+    return mean + card.seconds_of(partial(pool.solve, 0), device) / settings.reuse_of(run.net.path)
 
 
 def _is_enough(times: list[float], steps: int) -> bool:

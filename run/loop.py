@@ -1,31 +1,54 @@
 """Runs updates until the end or a request to stop, and saves on the way."""
 
 import logging
+import math
 import signal
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
-from threading import Event
 
 from ..errors import FewStepError
-from ..training.processes import any_process
+from ..training.processes import any_process, process_count
 from ..training.trainer import Trainer
 from .storage.saves import History, Saves
 from .storage.snapshots import Snapshots
 
 log = logging.getLogger("fewstep")
 SAVE_SECONDS = 600
+# An update that takes no longer than this after a request to stop is finished first.
+GRACE_SECONDS = 3
+
+
+class Interrupted(BaseException):
+    """Abandons the update in hand, which has changed no weight yet. Custom nodes would swallow an Exception."""
+
+
+class StopRequest:
+    def __init__(self) -> None:
+        self.made_at = math.inf
+
+    def make(self, *_: object) -> None:
+        self.made_at = min(self.made_at, time.monotonic())
+
+    @property
+    def is_made(self) -> bool:
+        return self.made_at < math.inf
+
+    def interrupt_if_overdue(self) -> None:
+        # Several processes can stop only together, between updates.
+        if time.monotonic() > self.made_at + GRACE_SECONDS and process_count() == 1:
+            raise Interrupted
 
 
 @contextmanager
-def stop_requests() -> Iterator[Event]:
-    """Turns Ctrl-C, SIGTERM and a closed terminal into a flag, so that the update in hand can finish."""
-    requested = Event()
+def stop_requests() -> Iterator[StopRequest]:
+    """Turns Ctrl-C, SIGTERM and a closed terminal into a request, so that the run can save first."""
+    requested = StopRequest()
     numbers = [getattr(signal, name) for name in ("SIGINT", "SIGTERM", "SIGHUP", "SIGBREAK") if hasattr(signal, name)]
     # Under nohup the hang-up is ignored, and must stay so.
     numbers = [n for n in numbers if n.name != "SIGHUP" or signal.getsignal(n) != signal.SIG_IGN]
-    previous = {number: signal.signal(number, lambda *_: requested.set()) for number in numbers}
+    previous = {number: signal.signal(number, requested.make) for number in numbers}
     try:
         yield requested
     finally:
@@ -33,14 +56,15 @@ def stop_requests() -> Iterator[Event]:
             signal.signal(number, handler)
 
 
-def follow_updates(trainer: Trainer) -> bool:
+def follow_round(trainer: Trainer) -> bool:
     """The loop of every process but the main one, which alone writes and reports."""
     with stop_requests() as requested:
-        while not trainer.is_finished:
+        while True:
             trainer.update()
-            if any_process(requested.is_set()):
+            if any_process(requested.is_made):
                 return False
-    return True
+            if trainer.is_between_rounds:
+                return True
 
 
 @dataclass(frozen=True)
@@ -50,25 +74,27 @@ class Loop:
     snapshots: Snapshots
     history: History
 
-    def run(self, after_update: Callable[[dict[str, float]], None]) -> bool:
+    def run_round(self, requested: StopRequest, after_update: Callable[[dict[str, float]], None]) -> bool:
         """Returns False if it was asked to stop."""
         trainer, config, saved_at = self.trainer, self.trainer.config, time.monotonic()
-        with stop_requests() as requested:
-            while not trainer.is_finished:
+        with suppress(Interrupted):
+            while True:
                 losses = self._update()
                 for name, value in losses.items():
-                    self.history.setdefault(name, []).append((trainer.step, value))
-                if any_process(requested.is_set()):
+                    if name != "held_out_error":
+                        self.history.setdefault(name, []).append((trainer.step, value))
+                is_stopping = any_process(requested.is_made)
+                if trainer.is_between_rounds or is_stopping:
                     self._insist_on_saving()
-                    return False
-                is_due = trainer.step % config.save_every == 0 or time.monotonic() > saved_at + SAVE_SECONDS
-                if is_due and losses and not trainer.is_finished:
+                elif losses and (trainer.step % config.save_every == 0 or time.monotonic() > saved_at + SAVE_SECONDS):
                     self._try_to_save()
                     saved_at = time.monotonic()
                 after_update(losses)
-            if not (self.saves.is_finished and self.saves.step == trainer.step):
-                self._insist_on_saving()
-        return not requested.is_set()
+                if trainer.is_between_rounds or is_stopping:
+                    return not is_stopping
+        if trainer.step != (self.saves.step or 0):
+            self._insist_on_saving()
+        return False
 
     def _update(self) -> dict[str, float]:
         """Whatever ends the run, the updates before it are saved."""
@@ -81,12 +107,12 @@ class Loop:
             raise
 
     def _save(self) -> None:
-        step, is_finished = self.trainer.step, self.trainer.is_finished
+        step = self.trainer.step
         try:
-            self.snapshots.take(step, is_finished)
+            self.snapshots.take(step, is_result=self.trainer.is_between_rounds)
         except (FewStepError, OSError) as error:
             log.warning("The snapshot of step %d failed, and the run goes on. %s", step, error)
-        self.saves.write(self.trainer, self.history, is_finished)
+        self.saves.write(self.trainer, self.history)
 
     def _insist_on_saving(self) -> None:
         if not self._try_to_save():

@@ -10,21 +10,31 @@ import numpy as np
 from PIL import Image
 
 from ..events import Bar
-from ..training.config import Config
+from ..training.trainer import Trainer
+from .curve import Curve
 from .storage.folder import RunFolder
 
 log = logging.getLogger("fewstep")
 
 
 class Monitor:
-    def __init__(self, folder: RunFolder, config: Config, step: int, preview: Callable[[], Image.Image]) -> None:
-        self.folder, self.config, self.step, self.preview = folder, config, step, preview
+    def __init__(self, folder: RunFolder, trainer: Trainer, preview: Callable[[], Image.Image]) -> None:
+        self.folder, self.trainer, self.config, self.preview = folder, trainer, trainer.config, preview
+        self.step = step = trainer.step
+        self.curve = Curve(folder, step)
         self.failed: set[str] = set()
         self.board: Any = None
         if not step:
             # So that the user sees at once whether this is their model.
             self._draw_if_due()
-        self.bar = Bar(desc="Training", total=config.steps, initial=step, unit="step", smoothing=0.02, mininterval=1)
+        self.bar = Bar(
+            desc="Training",
+            total=trainer.controller.round_end,
+            initial=step,
+            unit="step",
+            smoothing=0.02,
+            mininterval=1,
+        )
         if find_spec("tensorboard"):
             with self._surviving("The TensorBoard log"):
                 from torch.utils.tensorboard import SummaryWriter
@@ -41,9 +51,12 @@ class Monitor:
         self._on_board("close")
 
     def after_update(self, losses: dict[str, float]) -> None:
-        self.step += 1
+        self.step = self.trainer.step
+        if "held_out" in losses:
+            distance, error = losses["held_out"], losses.pop("held_out_error")
+            self.curve.add(self.step, distance, error, self.trainer.is_between_rounds)
         self.bar.set_postfix({name: f"{loss:.4f}" for name, loss in losses.items() if "gradient" not in name}, False)
-        self.bar.update()
+        self.bar.update(self.step - self.bar.n)
         for name, value in losses.items():
             self._on_board("add_scalar", name, value, self.step)
         self._draw_if_due()

@@ -23,8 +23,8 @@ class Previews:
     def draw(self) -> Image.Image:
         config, prompts = self.run.plan.config, self.run.data.prompts
         if not (self._teacher_rows or config.from_scratch):
-            counts = [len(self.run.net.path.levels) - 1, self.run.info.usual_steps]
-            self._teacher_rows = {steps_label("Teacher", steps): self._row("teacher", steps) for steps in counts}
+            steps = len(self.run.net.path.levels) - 1
+            self._teacher_rows = {steps_label("Teacher", steps): self._row("teacher", steps)}
         counts = [TEACHER_STEPS] * config.from_scratch + list(self.run.info.shown_steps)
         rows = {steps_label("Student", steps): self._row(config.method, steps) for steps in counts}
         return comparison_picture(self._teacher_rows | rows, prompts.captions(prompts.shown))
@@ -34,8 +34,12 @@ class Previews:
         run, pictures = self.run, []
         for index, batch in enumerate(map(self.collate, run.data.prompts.shown)):
             noise = Stream("shown", index).normal(batch.shape, run.net.device)
-            settings = steps, run.plan.usual_guidance, index, run.trainer.corrections if who == "shortcut" else None
-            with run.trainer.ema.applied():
-                latents = generate(run.memory.split_net, who, noise, batch.conditions, *settings)
+            net, guidance = run.memory.split_net, run.plan.usual_guidance
+            if who == "teacher":
+                latents = net.roll_out(noise, batch.conditions, guidance, steps).predictions[-1].to(net.device)
+            else:
+                corrections = run.trainer.corrections if who == "shortcut" else None
+                with run.trainer.ema.applied():
+                    latents = generate(net, who, noise, batch.conditions, steps, guidance, index, corrections)
             pictures.append(run.net.decode(latents, batch.conditions[0])[0])
         return pictures

@@ -10,7 +10,7 @@ from ..training.config import ADJUSTABLE, Config
 from ..training.processes import agreed
 from .costs import Costs, announce_costs
 from .finish import CONSOLE_ONLY, Ending, finish
-from .loop import Loop, follow_updates
+from .loop import Loop, follow_round, stop_requests
 from .monitor import Monitor
 from .previews import Previews
 from .setup.builder import Run, open_run
@@ -29,17 +29,28 @@ def train(config: Config, confine_to: Path | None = None) -> Config | None:
     """Starts or resumes the run. Returns its complete config, or None if it was asked to stop, and saved."""
     folder, is_main = RunFolder(config.folder), join_processes()
     with folder.claimed() if is_main else nullcontext():
-        with open_run(config, confine_to, _steps_in_hours(config, confine_to)) as run:
-            if not is_main:
-                return run.plan.config if follow_updates(run.trainer) else None
-            if not _lead(run, folder):
-                return None
-            ending = Ending.of(run)
-        # The report loads the model afresh, as the user will.
-        del run
-        gc.collect()
-        finish(folder, ending)
-        return ending.config
+        steps, is_first = _steps_in_hours(config, confine_to), True
+        while True:
+            with open_run(config, confine_to, steps, is_announced=is_first) as run:
+                complete, trainer = run.plan.config, run.trainer
+                # A run that was stopped between a round and its verdict gets that verdict first.
+                is_unjudged = is_first and trainer.is_between_rounds and folder.record().get("steps") != trainer.step
+                trains = agreed(not (is_unjudged or _has_ended(run, folder)))
+                if not (_lead(run, folder, trains) if is_main else not trains or follow_round(trainer)):
+                    return None
+                ending, is_finished, may_stop = Ending.of(run), trainer.is_finished, run.plan.may_stop
+            # The report loads the model afresh, as the user will.
+            del run, trainer
+            gc.collect()
+            if is_main:
+                finish(folder, ending)
+            if agreed(is_finished or (may_stop and folder.is_judged_good(ending.step))):
+                return complete
+            steps, is_first = None, False
+
+
+def _has_ended(run: Run, folder: RunFolder) -> bool:
+    return run.trainer.is_finished or (run.plan.may_stop and folder.is_judged_good(run.trainer.step))
 
 
 def dry_run(config: Config, confine_to: Path | None = None) -> None:
@@ -64,24 +75,26 @@ def _steps_in_hours(config: Config, confine_to: Path | None) -> int | None:
     return steps
 
 
-def _lead(run: Run, folder: RunFolder) -> bool:
-    """The main process's part. Returns whether the run reached its end."""
+def _lead(run: Run, folder: RunFolder, trains: bool) -> bool:
+    """The main process's part of a round. Returns False if it was asked to stop."""
     plan, trainer, config = run.plan, run.trainer, run.plan.config
     snapshots = Snapshots(folder, config, run.write_adapter)
     snapshots.keep_adapter(plan.saved)
     packs = packs_in(plan.teacher.graph)
     record_needs(folder, config.model_dump(mode="json", include=set(plan.user_set_keys)), plan.teacher.files, packs)
     saves = Saves(config, plan.saved, plan.user_set_keys, plan.identity | run.data.digests)
-    loop = Loop(trainer, saves, snapshots, run.history)
-    if trainer.is_finished:
+    goes_on = True
+    if trains:
+        if trainer.step:
+            log.info("Resuming at step %d, in the round that ends at %d.", trainer.step, trainer.controller.round_end)
+        with Monitor(folder, trainer, Previews(run).draw) as monitor, stop_requests() as requested:
+            run.net.before_call = requested.interrupt_if_overdue
+            goes_on = Loop(trainer, saves, snapshots, run.history).run_round(requested, monitor.after_update)
+    elif _has_ended(run, folder):
         log.info("This run is finished, at step %d. Raise steps to train further.", trainer.step)
-    elif trainer.step:
-        log.info("Resuming at step %d.", trainer.step)
-    with Monitor(folder, config, trainer.step, Previews(run).draw) as monitor:
-        goes_on = loop.run(monitor.after_update)
     if trainer.remark:
         log.warning(trainer.remark)
-    if saves.is_finished:
+    if trainer.is_between_rounds:
         snapshots.publish(trainer.step)
         if config.from_scratch and not folder.model.exists():
             with folder.writing(folder.model) as scratch:

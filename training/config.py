@@ -77,6 +77,8 @@ class Config(BaseModel):
     task: Annotated[Task, Word] = "text"
     control: Name | None = None
     shift: float | None = Field(None, gt=0, le=100)
+    distilled: bool | None = None
+    """Whether the teacher is already a few-step model. Left out, its steps and its cfg tell."""
     from_scratch: bool = False
     init: Name | None = None
 
@@ -90,7 +92,7 @@ class Config(BaseModel):
     negative_prompt: str = ""
     cache: Name | None = None
 
-    steps: int = Field(640, ge=1, le=10_000_000)
+    steps: int = Field(1280, ge=1, le=10_000_000)
     hours: float | None = Field(None, gt=0, le=10_000)
     batch_size: int = Field(1, ge=1, le=4096)
     accumulation: int = Field(4, ge=1, le=1024)

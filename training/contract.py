@@ -2,14 +2,14 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, Literal, Protocol, TypeVar
+from typing import Any, Literal, NamedTuple, Protocol, TypeVar
 
 import torch
 from torch import Tensor, nn
 
 from ..samplers.noise import to_device
 from ..samplers.placement import Placement
-from ..samplers.schedule import Schedule
+from ..samplers.schedule import Schedule, per_row
 
 Role = Literal["teacher", "student", "critic"]
 Losses = dict[str, Tensor]
@@ -34,7 +34,24 @@ class TeacherPath:
     is_distilled: bool = False
     """The teacher is already a few-step model: its own steps are its path, and it is no score function."""
     adds_noise: bool = False
-    """A distilled teacher whose sampler, like `lcm`, noises each prediction afresh."""
+    """The teacher is distilled, and its sampler adds fresh noise at each step, as `lcm` does."""
+
+
+class Trajectory(NamedTuple):
+    """The path of the teacher's sampler, on the CPU. States and predictions are (levels, rows, ...)."""
+
+    levels: Tensor
+    states: Tensor
+    predictions: Tensor
+    """Of the data, by the guided teacher at each state."""
+
+
+def interpolate(levels: Tensor, values: Tensor, level: Tensor) -> Tensor:
+    """Linear between the `values` at descending `levels`, as an Euler step is. `level` is one, or one for each row."""
+    level = level.expand(values.shape[1])
+    above = ((levels > level[:, None]).sum(1) - 1).clamp(0, len(levels) - 2)
+    share, rows = (levels[above] - level) / (levels[above] - levels[above + 1]), torch.arange(len(level))
+    return values[above, rows].lerp(values[above + 1, rows], per_row(share.to(values.dtype), values[0]))
 
 
 class Denoiser(Protocol):
@@ -49,6 +66,11 @@ class Denoiser(Protocol):
 
     def start(self, noise: Tensor, conditions: Sequence[Any]) -> Tensor:
         """Where the user's sampler starts, at the path's first level: pure noise, or the rows' latents with noise."""
+
+    def roll_out(
+        self, noise: Tensor, conditions: Sequence[Any], guidance: float, steps: int, seed: int = 0
+    ) -> Trajectory:
+        """Runs the user's sampler on the teacher, in so many steps along its own sigmas."""
 
     def velocity(
         self,

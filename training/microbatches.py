@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from .contract import Denoiser, Passes, Role, pick, put, take
+from .contract import Denoiser, Passes, Role, Trajectory, pick, put, take
 from .processes import Elsewhere, own_rows
 
 # What each device's allocator, or a library that allocates for itself, says.
@@ -40,6 +40,10 @@ def backward_mean(row_losses: Callable[[slice], Tensor], count: int, passes: Pas
     return torch.stack(shares).sum()
 
 
+def _own_rows(conditions: Sequence[Any]) -> list[int]:
+    return [index for index, row in enumerate(conditions) if not isinstance(row, Elsewhere)]
+
+
 def _unmarked(conditions: Sequence[Any]) -> list[Any]:
     return [row.row if isinstance(row, Elsewhere) else row for row in conditions]
 
@@ -53,6 +57,8 @@ class SplitDenoiser:
 
     whole: Denoiser
     most_rows: int | None = None
+    most_images: int | None = None
+    """In one sampling. With CFG each is two rows."""
 
     def __post_init__(self) -> None:
         self.schedule, self.placement = self.whole.schedule, self.whole.placement
@@ -61,6 +67,18 @@ class SplitDenoiser:
 
     def start(self, noise: Tensor, conditions: Sequence[Any]) -> Tensor:
         return self.whole.start(noise, _unmarked(conditions))
+
+    def roll_out(
+        self, noise: Tensor, conditions: Sequence[Any], guidance: float, steps: int, seed: int = 0
+    ) -> Trajectory:
+        own, whole = _own_rows(conditions), None
+        for part in parts_of(len(own), self.most_images):
+            rows = torch.tensor(own[part])
+            levels, *paths = self.whole.roll_out(take(noise, rows), pick(conditions, rows), guidance, steps, seed)
+            whole = whole or Trajectory(levels, *(torch.zeros(len(levels), *noise.shape) for _ in paths))
+            whole.states[:, rows], whole.predictions[:, rows] = paths
+        assert whole
+        return whole
 
     def velocity(
         self,
@@ -71,7 +89,7 @@ class SplitDenoiser:
         guidance: Tensor | None = None,
         jump: Tensor | None = None,
     ) -> Tensor:
-        own = [index for index, row in enumerate(conditions) if not isinstance(row, Elsewhere)]
+        own = _own_rows(conditions)
         if len(own) == len(x) and (torch.is_grad_enabled() or len(x) <= (self.most_rows or len(x))):
             return self.whole.velocity(role, x, level, conditions, guidance, jump)
         assert not torch.is_grad_enabled(), "A pass with gradients holds another process's row."

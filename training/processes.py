@@ -20,6 +20,10 @@ def process_count() -> int:
     return distributed.get_world_size() if distributed.is_available() and distributed.is_initialized() else 1
 
 
+def process_rank() -> int:
+    return distributed.get_rank() if process_count() > 1 else 0
+
+
 def own_rows(count: int) -> range:
     if (processes := process_count()) == 1:
         return range(count)
@@ -29,7 +33,7 @@ def own_rows(count: int) -> range:
             "or raise accumulation.",
             key="accumulation",
         )
-    rank = distributed.get_rank()
+    rank = process_rank()
     return range(count * rank // processes, count * (rank + 1) // processes)
 
 

@@ -1,15 +1,17 @@
-"""The guided teacher, its ODE solutions, and a pool that shares each solution between updates."""
+"""The guided teacher, the paths that its sampler takes, and a pool that replays each path in many updates."""
 
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
+from typing import Protocol
 
 import torch
 from pydantic import Field
 from torch import Tensor
 
-from ..samplers.noise import Stream, Streams, to_device
-from ..samplers.schedule import add_noise, euler_step, per_row, velocity_to_data
+from ..samplers.noise import Stream, to_device
+from ..samplers.schedule import add_noise, per_row, velocity_to_data
 from .contract import (
     Batches,
     Condition,
@@ -17,19 +19,22 @@ from .contract import (
     GuidanceRange,
     RealLatents,
     Role,
+    TeacherPath,
+    interpolate,
     pick,
     put,
     rows_where,
-    span_of,
     take,
 )
+from .rounds import next_doubling
 from .settings import ObjectiveSettings, Targets
 
-# By order, the weights of the newest slope and of those before it.
-ADAMS_BASHFORTH: dict[int, tuple[float, ...]] = {1: (1.0,), 2: (3 / 2, -1 / 2), 3: (23 / 12, -16 / 12, 5 / 12)}
-# The most rollouts that take turns, and the most values that they may hold on the device.
-WINDOW, POOL_VALUES = 8, 2**27
+POOL_BYTES = 4 * 2**30
+# Of the teacher's steps. Slower rollouts are replayed more often, so that they take the same share of a run's time.
+REUSE_PER_STEP, LEAST_REUSE = 0.4, 8
 SAME_LEVEL = 1e-3
+# Its multiples spread evenly over a range, however many are taken.
+GOLDEN_RATIO = (5**0.5 - 1) / 2
 
 
 @torch.no_grad()
@@ -63,138 +68,126 @@ def solve_euler(
 
 @dataclass(frozen=True)
 class Rollout:
-    """A batch of teacher paths from noise to data. States and velocities are (points, rows, ...)."""
+    """A batch of the teacher's paths. They stay on the CPU, and what is read from them goes to `device`."""
 
+    number: int
     levels: Tensor
     states: Tensor
-    velocities: Tensor
+    """As (levels, rows, ...)."""
+    predictions: Tensor
+    """Of the data: at each level if the sampler adds noise, or else only at the last."""
     conditions: Sequence[Condition]
     guidance: Tensor
-    is_smooth: bool = True
-    """A distilled teacher's path is its own straight steps."""
-    adds_noise: bool = False
+    device: torch.device
+
+    @property
+    def adds_noise(self) -> bool:
+        return len(self.predictions) > 1
 
     @property
     def end(self) -> Tensor:
-        """The picture. Where the path stops above zero, the one that the teacher foresees there."""
-        return velocity_to_data(self.states[-1], self.velocities[-1], self.levels[-1:])
+        """The picture. Where the path stops above zero, the one that the teacher predicts there."""
+        return to_device(self.predictions[-1], self.device)
 
     def end_for(self, next_level: Tensor) -> Tensor:
-        """What a Flash step should predict. Past fresh noise the end is chance, so then it is the last call before."""
-        if not self.adds_noise:
-            return self.end
-        call = (self.levels[None] > next_level[:, None] + SAME_LEVEL).sum(1).clamp(min=1) - 1
-        index = tuple(to_device(indices, self.states.device) for indices in (call, torch.arange(len(call))))
-        return velocity_to_data(self.states[index], self.velocities[index], self.levels[call])
+        """Flash's target. With a stochastic sampler, the last prediction before noise is added for `next_level`."""
+        return to_device(self._last_call_above(next_level)[1], self.device) if self.adds_noise else self.end
 
     def at(self, level: Tensor) -> Tensor:
-        """Each row's state at its own level, by cubic Hermite interpolation between the solver's points."""
-        above = before = ((self.levels[None] > level[:, None]).sum(1) - 1).clamp(0, len(self.levels) - 2)
-        width = self.levels[before] - self.levels[before + 1]
-        t, step = per_row((self.levels[before] - level) / width, self.states[0]), per_row(width, self.states[0])
-        before, rows = (to_device(indices, self.states.device) for indices in (before, torch.arange(len(level))))
-        start, stop = self.states[before, rows], self.states[before + 1, rows]
+        """Each row's state at its own level."""
+        state = interpolate(self.levels, self.states, level)
         if self.adds_noise:
-            # The noise that the next point holds, at this level.
-            data = velocity_to_data(start, self.velocities[before, rows], self.levels[above])
-            noise = data + (stop - data) / per_row(self.levels[above + 1].clamp(min=SAME_LEVEL), data)
-            has_noise = per_row((self.levels[above + 1] > 0) & (self.levels[above] - level > SAME_LEVEL), data)
-            return torch.where(has_noise, add_noise(data, noise, level), start.lerp(stop, t))
-        if not self.is_smooth:
-            return start.lerp(stop, t)
-        leaving = -step * self.velocities[before, rows] - (stop - start)
-        arriving = -step * self.velocities[before + 1, rows] - (stop - start)
-        return start + t * (stop - start) + t * (1 - t) * ((1 - t) * leaving - t * arriving)
+            # Mixing two noises would lower their variance, so the next state's noise is scaled to this level.
+            level = level.expand(len(state))
+            call, data = self._last_call_above(level)
+            following, below = self.states[call + 1, torch.arange(len(state))], self.levels[call + 1]
+            noise = data + (following - data) / per_row(below.clamp(min=SAME_LEVEL), data)
+            is_between = (below > 0) & (self.levels[call] - level > SAME_LEVEL)
+            state = torch.where(per_row(is_between, data), add_noise(data, noise, level), state)
+        return to_device(state, self.device)
 
-
-def _own_steps(net: Denoiser, x: Tensor, conditions: Sequence[Condition], guidance: Tensor, stream: Stream) -> Rollout:
-    levels, states, velocities = net.path.levels.float(), [x], []
-    for level, below in zip(levels[:-1, None], levels[1:, None], strict=True):
-        velocities.append(velocity := guided_velocity(net, x, level.expand(len(x)), conditions, guidance))
-        if net.path.adds_noise:
-            x = add_noise(velocity_to_data(x, velocity, level), stream.normal_like(x), below)
-        else:
-            x = euler_step(x, velocity, level - below)
-        states.append(x)
-    velocities.append(guided_velocity(net, x, below.expand(len(x)), conditions, guidance) if below else velocity)
-    paths = torch.stack(states), torch.stack(velocities)
-    return Rollout(levels, *paths, conditions, guidance, is_smooth=False, adds_noise=net.path.adds_noise)
-
-
-def roll_out(
-    net: Denoiser, noise: Tensor, steps: int, conditions: Sequence[Condition], guidance: Tensor,
-    stream: Stream | None = None,
-) -> Rollout:  # fmt: skip
-    """Adams-Bashforth in the model's own sigma, as ComfyUI's ipndm: one teacher call a step, like Euler.
-
-    The steps are short at both ends. Overall colour is decided in the first, and the finest detail in the last.
-    """
-    if net.path.is_distilled:
-        return _own_steps(net, net.start(noise, conditions), conditions, guidance, stream or Stream("rollout"))
-    schedule, (high, low) = net.schedule, span_of(net)
-    levels = schedule.level(low + (high - low) * (1 + (torch.arange(steps + 1).double() * math.pi / steps).cos()) / 2)
-    widths, scales = (-schedule.to_sigma(levels).diff()).tolist(), schedule.input_scale(levels).tolist()
-    levels = levels.float()
-    # Guidance bends the path sharply, and a higher order then overshoots.
-    highest_order = 3 if (guidance == 1).all() else 2
-    states, velocities = (noise.new_empty(steps + 1, *noise.shape) for _ in range(2))
-    states[0] = net.start(noise, conditions)
-    slopes: list[Tensor] = []
-    for index, width in enumerate(widths):
-        x = states[index]
-        velocities[index] = velocity = guided_velocity(net, x, levels[index].expand(len(x)), conditions, guidance)
-        slopes = [velocity if schedule.is_flow else x + velocity / scales[index], *slopes][:highest_order]
-        weights = ADAMS_BASHFORTH[min(index + 1, highest_order)]
-        if index == steps - 1:
-            # Those weights are for steps of like size. These are the second order's for any two.
-            lean = width / (2 * widths[index - 1])
-            weights = (1 + lean, -lean)
-        slope = sum(weight * slope for weight, slope in zip(weights, slopes, strict=False))
-        states[index + 1] = (x * scales[index] - width * slope) / scales[index + 1]
-    last = levels[-1].expand(len(noise))
-    velocities[-1] = guided_velocity(net, states[-1], last, conditions, guidance) if low else velocities[-2]
-    return Rollout(levels, states, velocities, conditions, guidance)
+    def _last_call_above(self, level: Tensor) -> tuple[Tensor, Tensor]:
+        call = ((self.levels > level[:, None] + SAME_LEVEL).sum(1) - 1).clamp(0, len(self.levels) - 2)
+        return call, self.predictions[call, torch.arange(len(call))]
 
 
 class RolloutSettings(ObjectiveSettings):
-    teacher_steps: int = Field(16, ge=2, le=128)
-    rollout_reuse: int = Field(8, ge=1, le=1024)
+    teacher_steps: int | None = Field(None, ge=2, le=128)
+    rollout_reuse: int | None = Field(None, ge=1, le=1024)
     targets: Targets = "rollouts"
 
-    def live_rollouts(self, shape: Sequence[int]) -> int:
-        """For batches of this shape."""
-        return max(1, min(WINDOW, self.rollout_reuse, POOL_VALUES // self.rollout_values(shape)))
+    def steps_of(self, path: TeacherPath) -> int:
+        """A distilled teacher works only on its own steps."""
+        return len(path.levels) - 1 if path.is_distilled or not self.teacher_steps else self.teacher_steps
 
-    def rollout_values(self, shape: Sequence[int]) -> int:
-        return 2 * (self.teacher_steps + 1) * math.prod(shape)
+    def reuse_of(self, path: TeacherPath) -> int:
+        return self.rollout_reuse or max(LEAST_REUSE, round(REUSE_PER_STEP * self.steps_of(path)))
 
     def needs_rollouts(self, has_images: bool) -> bool:
         return self.targets == "rollouts" or not has_images
 
 
+class RolloutStore(Protocol):
+    """A cache: a rollout depends only on its name, and one that is missing is solved again. A dict will do."""
+
+    def get(self, name: str, /) -> dict[str, Tensor] | None: ...
+
+    def __setitem__(self, name: str, tensors: dict[str, Tensor], /) -> None: ...
+
+
+@dataclass(frozen=True)
 class RolloutPool:
-    """A rollout depends on its number alone, so the pool is only a cache and a saved run need not hold it."""
+    net: Denoiser
+    settings: RolloutSettings
+    batches: Batches
+    seed: int
+    guidance: GuidanceRange
+    store: RolloutStore
+    steps: int = 1
+    """The run's length, for which no more rollouts are solved than it can replay."""
+    purpose: str = "training"
 
-    def __init__(
-        self, net: Denoiser, settings: RolloutSettings, batches: Batches, streams: Streams, guidance: GuidanceRange
-    ) -> None:
-        self.net, self.settings, self.batches, self.streams, self.guidance = net, settings, batches, streams, guidance
-        self._window = settings.live_rollouts(batches(0).shape)
-        self._live: dict[int, Rollout] = {}
+    def for_step(self, step: int) -> Rollout:
+        """Each round replays all rollouts so far in shuffled epochs, or the newest that fit in POOL_BYTES."""
+        capacity, reuse = self._capacity, self.settings.reuse_of(self.net.path)
+        end = min(self.steps, next_doubling(step), (step // (capacity * reuse) + 1) * capacity * reuse)
+        live = range(math.ceil(end / reuse))[-capacity:]
+        epoch, place = divmod(step, len(live))
+        return self.get(live[Stream("replay", self.seed, end, epoch).permutation(len(live))[place]])
 
-    def rollout(self, step: int) -> Rollout:
-        newest = step // self.settings.rollout_reuse
-        number = newest - step % min(self._window, newest + 1)
-        self._live = {known: rollout for known, rollout in self._live.items() if known > newest - self._window}
-        if number not in self._live:
-            self._live[number] = self.solve(number)
-        return self._live[number]
+    def noise(self, number: int) -> Tensor:
+        return Stream(self.purpose, "noise", self.seed, number).normal(self.batches(number).shape, self.net.device)
 
-    def solve(self, number: int) -> Rollout:
-        batch, stream = self.batches(number), self.streams("rollout", number)
-        noise = stream.normal(batch.shape, self.net.device)
-        guidance = stream.uniform(len(noise), *self.guidance)
-        return roll_out(self.net, noise, self.settings.teacher_steps, batch.conditions, guidance, stream)
+    def get(self, number: int) -> Rollout:
+        name, conditions = f"{self.purpose}_{number}", self.batches(number).conditions
+        if (kept := self.store.get(name)) is None:
+            self.store[name] = kept = self.solve(number)
+        states, predictions = kept["differences"].float().cumsum(0), kept["predictions"].float()
+        guidance = torch.full((len(conditions),), self._guidance_of(number))
+        return Rollout(number, kept["levels"], states, predictions, conditions, guidance, self.net.device)
+
+    def solve(self, number: int) -> dict[str, Tensor]:
+        """In half precision. The differences between states lose far less to it than the states would."""
+        net, conditions, guidance = self.net, self.batches(number).conditions, self._guidance_of(number)
+        seed = Stream(self.purpose, "sampler", self.seed, number).below(2**31)
+        steps = self.settings.steps_of(net.path)
+        levels, states, predictions = net.roll_out(self.noise(number), conditions, guidance, steps, seed)
+        if levels[-1] > 0:
+            x, ones = to_device(states[-1], net.device), torch.ones(len(conditions))
+            velocity = guided_velocity(net, x, ones * levels[-1], conditions, ones * guidance)
+            predictions[-1] = velocity_to_data(x, velocity, levels[-1:])
+        differences = states.diff(dim=0, prepend=torch.zeros_like(states[:1]))
+        predictions = predictions if net.path.adds_noise else predictions[-1:]
+        return {"levels": levels, "differences": differences.half(), "predictions": predictions.half()}
+
+    @cached_property
+    def _capacity(self) -> int:
+        values = (self.settings.steps_of(self.net.path) + 2) * math.prod(self.batches(0).shape)
+        return max(1, POOL_BYTES // (2 * values))
+
+    def _guidance_of(self, number: int) -> float:
+        low, high = self.guidance
+        return low + (high - low) * ((0.5 + GOLDEN_RATIO * number) % 1)
 
 
 def real_latents(batches: Batches, pool: RolloutPool | None) -> RealLatents:
@@ -206,7 +199,7 @@ def real_latents(batches: Batches, pool: RolloutPool | None) -> RealLatents:
         if has_images and (batch := batches(step)).latents is not None:
             return batch.latents, batch.conditions
         assert pool is not None, "Without a teacher, the data must have images."
-        rollout = pool.rollout(step)
+        rollout = pool.for_step(step)
         return rollout.end, rollout.conditions
 
     return real

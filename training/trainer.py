@@ -1,6 +1,7 @@
 """One optimiser update, and the state that lets the next one happen in another process."""
 
 import logging
+import math
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import TypeVar
@@ -12,15 +13,16 @@ from ..errors import FewStepError
 from ..samplers.corrections import Corrections
 from .config import Config
 from .contract import Losses, MemoryManager, Objective, Passes, TrainedNetwork
-from .gauge import Gauge
+from .controller import DEFAULT_RATE, Controller
 from .loss_scale import LossScale
 from .low_rank import UP, load_weights
 from .microbatches import is_out_of_memory
 from .objectives import corrections_of
 from .optimizers import Ema, build_optimizers, load_optimizer_tensors, optimizer_tensors
-from .pilot import FIRST_RATE, Course, Pilot, Reading
 from .processes import add_up, agreed, any_process, summed
+from .rounds import FIRST_ROUND
 from .settings import PHASES, phase_of
+from .validation import Validation
 
 log = logging.getLogger("fewstep")
 MAX_GRADIENT_NORM = 1.0
@@ -41,14 +43,13 @@ class Trainer:
         config: Config,
         memory: MemoryManager,
         dtype: torch.dtype,
-        read_ahead: Callable[[], None],
-        gauge: Gauge,
+        validation: Validation,
         may_stop: bool,
     ) -> None:
-        self.read_ahead, self.loss_scale = read_ahead, LossScale(dtype == torch.float16)
+        self.loss_scale = LossScale(dtype == torch.float16)
         self.objective, self.ema, self.config, self.memory = objective, ema, config, memory
         self.trained = {"student": TrainedNetwork(student, [1] * PHASES), **objective.auxiliary_networks()}
-        self.pilot, self.learnt = Pilot(config, gauge, may_stop), corrections_of(objective)
+        self.controller, self.learnt = Controller(config, validation, may_stop), corrections_of(objective)
         if self.learnt:
             self.trained["corrections"] = TrainedNetwork({"values": self.learnt.weights}, [1] * PHASES)
         self.networks = {name: network.weights for name, network in self.trained.items()}
@@ -67,17 +68,18 @@ class Trainer:
         self._skipped: list[int] = []
         self._kept: dict[str, Tensor] = {}
         """The last good weights, in system memory."""
-        self._outputs: Tensor | None = None
-        """Those of the gauge's last reading."""
-        self._has_begun = False
 
     @property
     def is_finished(self) -> bool:
-        return self.step >= self.pilot.last_step
+        return self.controller.is_finished
+
+    @property
+    def is_between_rounds(self) -> bool:
+        return 0 < self.step == self.controller.state.last_round_end
 
     @property
     def remark(self) -> str | None:
-        return self.pilot.remark(self.step)
+        return self.controller.remark()
 
     @property
     def corrections(self) -> Corrections:
@@ -85,27 +87,25 @@ class Trainer:
 
     @property
     def progress(self) -> float:
-        return max(self.step / self.config.steps, self.least_progress)
+        """A run that may end after any round goes through its phases in the first."""
+        length = FIRST_ROUND if self.controller.may_stop and self.controller.has_rounds else self.config.steps
+        return min(1, max(self.step / length, self.least_progress))
 
     def update(self) -> dict[str, float]:
-        """Returns the losses, or none if the update was skipped."""
-        if not self._has_begun:
-            self._begin()
-        losses = self.descend()
-        if self.pilot.is_due(self.step):
-            distance = self._steer()
-            return losses and losses | {"held_out": distance}
-        return losses
+        """Returns the losses, which a skipped update lacks, and `held_out` with its error if it was validated."""
+        self._kept = self._kept or self._copy_of_student()
+        # A run that was stopped while it validated has that to do first.
+        losses = {} if self.controller.is_due(self.step) else self.descend()
+        return losses | self._validate() if self.controller.is_due(self.step) else losses
 
     def descend(self, progress: float | None = None) -> dict[str, float]:
-        """An update without its reading of the gauge. Given `progress`, as it will be at that share of the run."""
+        """An update without validation. Given `progress`, as it will be at that share of the run."""
         progress = self.progress if progress is None else progress
         phase, first_scale = phase_of(progress), self.loss_scale.value
         active = {name: self.gradients[name] for name, network in self.trained.items() if network.phases[phase]}
         while True:
             losses = self._within_memory(lambda: self._backward(active, progress))
             norms = {f"{name}_gradient_norm": self._clip(gradient) for name, gradient in active.items()}
-            self.read_ahead()
             # The update's only wait for the device. It comes before the step, so bad values never reach the weights.
             values = torch.stack([*losses.values(), *norms.values()]).cpu()
             if not any_process(not values.isfinite().all()):
@@ -127,15 +127,15 @@ class Trainer:
         return summed({name: found[name] for name in losses}) | {name: found[name] for name in norms}
 
     def _rate_of(self, network: str) -> float:
-        if network != "corrections":
-            return self.trained[network].lr_scale * self.pilot.rate_at(self.step)
-        # They rest during the search, which would take their effect for the LoRA's.
-        return 0 if self.pilot.is_searching(self.step) else CORRECTIONS_RATE * self.pilot.cooling(self.step)
+        if network == "corrections":
+            return CORRECTIONS_RATE * self.controller.schedule(self.step)
+        return self.trained[network].lr_scale * self.controller.rate_at(self.step)
 
     def _backward(self, gradients: dict[str, Tensor], progress: float) -> Losses:
         for gradient in gradients.values():
             gradient.zero_()
-        return self.objective.backward(self.step, progress, Passes(self.memory.images, self.loss_scale.value))
+        passes = Passes(self.memory.images, self.loss_scale.value)
+        return self.objective.backward(self.controller.data_step(self.step), progress, passes)
 
     def _within_memory(self, work: Callable[[], T]) -> T:
         """Begins again with leaner passes if memory runs out. No process waits for another in here."""
@@ -152,51 +152,45 @@ class Trainer:
                 raise failure
             log.warning("Memory ran out in step %d, which is made again with %s.", self.step + 1, leaner)
 
-    @torch.no_grad()
-    def _read(self) -> tuple[Reading, Tensor]:
+    def _distances(self) -> tuple[Tensor, float]:
+        return agreed(self._within_memory(lambda: self.controller.validation.run(self.corrections)))
+
+    def _validate(self) -> dict[str, float]:
+        controller, state = self.controller, self.controller.state
         with self.ema.applied():
-            found, wanted = self._within_memory(lambda: self.pilot.gauge.read(self.corrections))
-        before = self._outputs.to(found) if self._outputs is not None and self._outputs.shape == found.shape else found
-        now, then, moved = (gap.abs().flatten(1).mean(1) for gap in (found - wanted, before - wanted, found - before))
-        values = torch.stack([now.mean(), wanted.abs().mean(), (moved / then.clamp(min=1e-9)).median()])
-        return agreed(Reading(*values.tolist())), found.cpu()
-
-    def _begin(self) -> None:
-        reading, outputs = self._read()
-        if self.pilot.begins_with(reading, self.step):
-            self._outputs = outputs
-            self._keep()
-        self._has_begun = True
-
-    def _steer(self) -> float:
-        reading, self._outputs = self._read()
-        order = self.pilot.steer(reading, self.step)
-        if order == "keep":
-            self._keep()
-        elif order != "go on":
-            self._go_back()
-        if order == "give up":
-            course = self.pilot.course
+            distances, target_size = self._distances()
+        if not math.isclose(target_size, state.target_size, rel_tol=0.01):
+            with self.result():
+                controller.set_baseline(*self._distances())
+        is_trial, distance = state.is_searching, float(distances.mean())
+        decision = controller.decide(distances, self.step)
+        if decision == "keep":
+            self._kept = self._copy_of_student()
+        elif decision != "continue":
+            self._roll_back()
+        if decision == "give up":
             raise FewStepError(
-                f"Training diverged: its distance from the teacher went from {course.first:.3g} to "
-                f"{reading.distance:.3g}. The run is back at its last good weights, those of step {course.kept_step}. "
-                f"Run again with an lr below {min(self.pilot.rate / 4, FIRST_RATE):g}"
-                + (", or without lr." if self.pilot.gauge.movement else "."),
+                f"Training diverged: its distance from the teacher went from {state.baseline:.3g} to {distance:.3g}. "
+                f"The run is back at its last good weights, those of step {state.kept_step}. "
+                f"Run again with an lr below {min(controller.rate / 4, DEFAULT_RATE):g}"
+                + (", or without lr." if controller.has_rounds else "."),
                 key="lr",
             )
-        return reading.distance
+        if is_trial or not math.isfinite(distance):
+            return {}
+        return {"held_out": distance, "held_out_error": float(distances.std()) / len(distances) ** 0.5}
 
     def _own_weights(self) -> dict[str, Tensor]:
         return {
             name: weight for name, weight in self._weights().items() if name.startswith(("student/", "corrections/"))
         }
 
-    def _keep(self) -> None:
+    def _copy_of_student(self) -> dict[str, Tensor]:
         with self.ema.applied():
-            self._kept = {name: weight.detach().to("cpu", copy=True) for name, weight in self._own_weights().items()}
+            return {name: weight.detach().to("cpu", copy=True) for name, weight in self._own_weights().items()}
 
     @torch.no_grad()
-    def _go_back(self) -> None:
+    def _roll_back(self) -> None:
         self.is_whole = False
         load_weights(self._own_weights(), self._kept)
         with self.ema.applied():
@@ -208,13 +202,12 @@ class Trainer:
         for optimizer in self.optimizers.values():
             optimizer.state.clear()
         self.is_whole = True
-        _, self._outputs = self._read()
 
     @contextmanager
     def result(self) -> Iterator[None]:
         """Puts the last good weights in place, which are what an adapter holds."""
         with self.ema.applied():
-            is_current = not self._kept or self.pilot.course.kept_step == self.step
+            is_current = not self._kept or self.controller.state.kept_step == self.step
             weights = {} if is_current else self._own_weights()
             now = {name: weight.detach().to("cpu", copy=True) for name, weight in weights.items()}
             try:
@@ -237,17 +230,15 @@ class Trainer:
             self.is_whole = False
             raise FewStepError(
                 f"The loss keeps turning NaN or infinite, from step {self._skipped[0] + 1}. The last good save is "
-                f"untouched. Run again with an lr below {self.pilot.rate:g}, or with precision: fp32."
+                f"untouched. Run again with an lr below {self.controller.rate:g}, or with precision: fp32."
             )
         self.step += 1
         log.warning("The loss was NaN or infinite at step %d, so that update was skipped.", self.step)
 
     def state_dict(self) -> dict[str, Tensor]:
         state = {"step": torch.tensor(self.step), **self._weights()}
-        if self._outputs is not None:
-            state |= {f"course/{name}": value for name, value in self.pilot.course.as_tensors().items()}
-            state["outputs"] = self._outputs
-        if self.pilot.course.kept_step != self.step:
+        state |= {f"controller/{name}": value for name, value in self.controller.state_dict().items()}
+        if self.controller.state.kept_step != self.step:
             state |= {f"kept/{name}": weight for name, weight in self._kept.items()}
         if self.loss_scale.is_needed:
             state["loss_scale"] = torch.tensor(self.loss_scale.value)
@@ -261,15 +252,17 @@ class Trainer:
         if self.loss_scale.is_needed and "loss_scale" in state:
             self.loss_scale.value = float(state["loss_scale"])
         weights = self._weights()
-        load_weights(weights, {name: state[name] for name in weights})
-        if any(state[name].shape != weight.shape for name, weight in weights.items()):
-            return  # At another rank, the optimisers and the course start anew.
-        for name, optimizer in self.optimizers.items():
-            load_optimizer_tensors(optimizer, _under(f"optimizer/{name}/", state))
-        if course := _under("course/", state):
-            self.pilot.course, self._outputs = Course.from_tensors(course), state["outputs"].clone()
-            self._keep()
-            self._kept |= {name: weight.clone() for name, weight in _under("kept/", state).items()}
+        current = {name: state[name] for name in weights}
+        load_weights(weights, current)
+        with self.ema.applied():
+            load_weights(self._own_weights(), _under("kept/", state))
+        self._kept = self._copy_of_student()
+        load_weights(weights, current)
+        self.controller.load_state_dict(_under("controller/", state))
+        # At another rank, the optimisers start anew.
+        if all(state[name].shape == weight.shape for name, weight in weights.items()):
+            for name, optimizer in self.optimizers.items():
+                load_optimizer_tensors(optimizer, _under(f"optimizer/{name}/", state))
 
     def _weights(self) -> dict[str, Tensor]:
         groups: dict[str, Mapping[str, Tensor]] = {**self.networks, "average": self.ema.values}

@@ -20,12 +20,22 @@ _CIFAR10 = {
     "resolution": cifar10.PIXELS,
     "fixed_resolution": True,
     "embedder": "temb.dense.1",
-    "defaults": {"batch_size": 4, "accumulation": 1, "rank": 24},
+    "defaults": {"batch_size": 4, "accumulation": 1, "rank": 24, "gradient_checkpointing": False},
 }
-_CIFAR10_PLAIN = _CIFAR10 | {"guidance": (1, 1), "usual_guidance": 1, "takes_prompts": False}
+_CIFAR10_PLAIN = _CIFAR10 | {
+    "guidance": (1, 1),
+    "usual_guidance": 1,
+    "takes_prompts": False,
+    "sampler": "ipndm",
+    "scheduler": "beta",
+    "steps": 16,
+}
 _CIFAR10_TEXT = _CIFAR10 | {
     "guidance": (3, 7),
     "usual_guidance": 5,
+    "sampler": "dpmpp_2m",
+    "scheduler": "karras",
+    "steps": 20,
     "prompts": demo.FOLDER / "cifar10_text_prompts.txt",
 }
 _DEMO = {

@@ -41,6 +41,7 @@ class Source:
     control: str | None = None
     frames: int | None = None
     init: str | None = None
+    distilled: bool | None = None
     from_scratch: bool = False
     precision: str | None = None
 
@@ -124,7 +125,13 @@ class Builder:
         negative = self.node("CLIPTextEncode", clip=clip, text=self.source.negative_prompt or "")
         latent = self.empty_latent(model, vae, family.resolution, family.resolution, family.frames)
         cfg = 1.0 if family.embeds_guidance else family.usual_guidance
-        settings = {"steps": family.steps, "cfg": cfg, "sampler_name": "euler", "scheduler": "simple", "denoise": 1.0}
+        settings = {
+            "steps": family.steps,
+            "cfg": cfg,
+            "sampler_name": family.sampler,
+            "scheduler": family.scheduler,
+            "denoise": 1.0,
+        }
         inputs = {"model": model, "positive": positive, "negative": negative, "latent_image": latent}
         return self.node("KSampler", seed=0, **inputs, **settings)[0]
 

@@ -30,6 +30,7 @@ from .input_images import FUNCTION, Pictures, PictureSource
 from .own_nodes import CALL
 from .prompt_inputs import Place, choose_prompt, probe, require_readable_prompt, require_steady_prompt
 from .reading import Reading, read_source
+from .sampler import RolloutSampler, choose_rollout_sampler
 from .shorthand import Source
 
 Size = tuple[int, int]
@@ -76,13 +77,10 @@ class Teacher:
 
     @property
     def is_distilled(self) -> bool:
-        return is_few_step(self.own)
+        return is_few_step(self.own) if self.source.distilled is None else self.source.distilled
 
-    @property
-    def adds_noise(self) -> bool:
-        """Whether it is distilled, and its sampler draws all of each step's noise anew."""
-        function = getattr(self.own.sampler, "sampler_function", None)
-        return self.is_distilled and getattr(function, "__name__", "") in ("sample_lcm", "sample_flash")
+    def rollout_sampler(self, method: str) -> RolloutSampler:
+        return choose_rollout_sampler(self.own, self.is_distilled, can_learn_noise=method == "flash")
 
     @property
     def distilled(self) -> dict[str, str]:
@@ -178,9 +176,6 @@ class Teacher:
             f"it gets {count} latents at once. Set skip to the node that makes the batch": count > 1,
             "it has no positive prompt": "positive" not in example.guider.original_conds,
             "it draws a video piece by piece, which no adapter can shorten": "ar_video" in function,
-            "a cfg_pp sampler's cfg is no ordinary one. Set guidance to the cfg that you would use with euler": (
-                "cfg_pp" in function and example.cfg > 1 and not self.source.guidance
-            ),
         }
         if found := [text for text, applies in problems.items() if applies]:
             raise FewStepError(f"{label(graph, self.sampler)}: {'; '.join(found)}.", node=self.sampler)

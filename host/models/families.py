@@ -26,6 +26,8 @@ class Family:
     resolution: int = 1024
     frames: int = 1
     steps: int = 32
+    sampler: str = "euler"
+    scheduler: str = "simple"
     task: str = "text"
     system_prompt: str | None = None
     """The choice on Lumina2's text node, whose words go before each prompt."""

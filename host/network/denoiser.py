@@ -1,7 +1,7 @@
 """Presents the user's teacher, on any of ComfyUI's models, to the trainer as one velocity function."""
 
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
 from functools import partial
@@ -23,7 +23,7 @@ from ...samplers.noise import Stream, to_device
 from ...samplers.placement import Placement, lowered_call
 from ...samplers.schedule import data_to_velocity, per_row
 from ...training.config import Config
-from ...training.contract import Role, TeacherPath, pick
+from ...training.contract import Role, TeacherPath, Trajectory, pick
 from ...training.torch_internals import allow_compiled_forms
 from ..capture.teacher import Teacher
 from ..models.example import Example, decoded
@@ -34,6 +34,7 @@ from .backprop import Kept, keep_rotary_positions_exact
 from .blocks import BlockRunner
 from .offload import Offloader
 from .quantised import replace_quantised_layers, store_in_fp8
+from .recording import record_sampling, resampled_sigmas
 from .roles import LoraRoles, WholeModel
 from .rows import Row, Unguided, is_plain
 from .survey import Survey, blocks_of, watch
@@ -50,10 +51,13 @@ class ComfyDenoiser:
     ) -> None:
         """The model is surveyed on `example`."""
         self.patcher, self.model, self.device, self.dtype = teacher.patcher, teacher.patcher.model, device, dtype
-        self.path, family = TeacherPath(teacher.levels, teacher.is_distilled, teacher.adds_noise), teacher.family
+        self.sampler, family = teacher.rollout_sampler(config.method), teacher.family
+        self.path = TeacherPath(teacher.levels, teacher.is_distilled, self.sampler.adds_noise)
         self.schedule, self._vae = schedule_of(self.model.model_sampling), teacher.vae
         is_fitted, counts = config.objective.fits_placement, config.objective.counts
         self.placement = placement_for(self.model.model_sampling, config.method, counts) if is_fitted else Placement()
+        self.before_call: Callable[[], None] = lambda: None
+        """Called before each pass through the model, where it may raise to abandon the work in hand."""
         plain = is_plain(teacher.own)
         self.uses_guider = not plain and config.method != "flow" and not config.from_scratch
         self.takes_guidance = self.uses_guider or family.embeds_guidance
@@ -111,6 +115,23 @@ class ComfyDenoiser:
         x = self.model.model_sampling.noise_scaling(sigma, noise * first.example.adds_noise, latents, is_top)
         return x / float(self.schedule.input_scale(level))
 
+    def roll_out(
+        self, noise: Tensor, conditions: Sequence[Row], guidance: float, steps: int, seed: int = 0
+    ) -> Trajectory:
+        sigmas = resampled_sigmas(conditions[0].sigmas, steps)
+        self.roles.switch_to("teacher")
+
+        def run(rows: Tensor | slice, group: Sequence[Row]) -> list[Tensor]:
+            first, latent = group[0], to_device(torch.cat([row.latent for row in group]), self.device)
+            self.model.current_patcher, self.model.latent_shapes = self.patcher, first.shapes
+            guider, own_noise = first.guided(guidance, group[1:]), noise[rows] * first.example.adds_noise
+            guider.outer_predict_noise = partial(self._interruptible, guider.outer_predict_noise)
+            path = record_sampling(first, guider, self.sampler.sampler, sigmas, own_noise, latent, seed, self.schedule)
+            return [path.states.transpose(0, 1), path.predictions.transpose(0, 1)]
+
+        states, predictions = _by_signature(run, conditions, [row.guided_signature for row in conditions])
+        return Trajectory(self.schedule.path_of(sigmas).float(), states.transpose(0, 1), predictions.transpose(0, 1))
+
     def samples(self, latents: Tensor, row: Row) -> Any:
         """Finished latents as a sampler returns them, for the VAE."""
         self.model.latent_shapes = row.shapes
@@ -158,6 +179,10 @@ class ComfyDenoiser:
 
         return _by_signature(run, conditions)
 
+    def _interruptible(self, call: Callable[..., Tensor], *args: Any, **kwargs: Any) -> Tensor:
+        self.before_call()
+        return call(*args, **kwargs)
+
     def _survey_pass(self, row: Row, late: bool, noisy: bool) -> None:
         x = Stream("survey").normal(tuple(row.latent.shape), self.device) * noisy
         level = torch.lerp(self.path.levels[0], self.path.levels[-1], 0.6 if late else 0.3)[None]
@@ -174,6 +199,7 @@ class ComfyDenoiser:
         offset: Tensor | None = None,
     ) -> Tensor:
         """The predicted data."""
+        self.before_call()
         self.roles.switch_to(role)
         first = group[0]
         self.model.current_patcher, self.model.latent_shapes = self.patcher, first.shapes
@@ -225,12 +251,14 @@ def _adapter_bytes(network: nn.Module, rank: int) -> int:
 
 
 def _by_signature(
-    run: Callable[[Tensor | slice, Sequence[Row]], list[Tensor]], conditions: Sequence[Row]
+    run: Callable[[Tensor | slice, Sequence[Row]], list[Tensor]],
+    conditions: Sequence[Row],
+    signatures: Sequence[Hashable] = (),
 ) -> list[Tensor]:
     """A row with no signature runs alone: patches and ControlNet windows read one sigma for a whole pass."""
     groups = defaultdict(list)
-    for index, row in enumerate(conditions):
-        groups[index if row.signature is None else row.signature].append(index)
+    for index, signature in enumerate(signatures or [row.signature for row in conditions]):
+        groups[index if signature is None else signature].append(index)
     if len(groups) == 1:
         return run(slice(None), conditions)
     members = [torch.tensor(indices) for indices in groups.values()]

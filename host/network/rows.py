@@ -103,12 +103,21 @@ class Row:
         """Equal for rows that can share a pass. Padding prompts to one length would change the result."""
         if not self.shares_passes:
             return None
-        [cond] = self.guider.conds[self.side]
+        return self._shapes_of(self.side)
+
+    @cached_property
+    def guided_signature(self) -> Hashable:
+        """Equal for rows that can share a sampling, which also reads the negative prompt."""
+        return tuple(map(self._shapes_of, self.guider.conds)) if self.shares_passes else None
+
+    def _shapes_of(self, side: str) -> Hashable:
+        [cond] = self.guider.conds[side]
         return tuple((name, _shape_of(value.cond)) for name, value in cond["model_conds"].items())
 
-    def guided(self, guidance: float) -> Any:
-        """The user's guider with its one scale at `guidance`, as a function of x and sigma."""
+    def guided(self, guidance: float, others: Sequence["Row"] = ()) -> Any:
+        """The user's guider with its one scale at `guidance`, for this row and any `others` that share its passes."""
         guider = copy.copy(self.guider)
+        guider.conds = {side: _batched_conds([self, *others], side) for side in guider.conds}
         for patcher in other_models(guider).values():
             patcher.model.current_patcher = patcher
         if self.example.embedded_guidance is not None:
@@ -129,18 +138,24 @@ class Unguided:
 
     def __init__(self, rows: Sequence[Row], guidance: Tensor | None) -> None:
         first = rows[0]
-        self.inner_model, self.conds = first.guider.inner_model, first.guider.conds[first.side]
-        if len(rows) > 1:
-            each = [row.guider.conds[row.side][0]["model_conds"] for row in rows]
-            joined = {
-                name: cond._copy_with(cond.concat([own[name] for own in each[1:]])) for name, cond in each[0].items()
-            }
-            self.conds = [self.conds[0] | {"model_conds": joined}]
+        self.inner_model, self.conds = first.guider.inner_model, _batched_conds(rows)
         if guidance is not None and first.example.embedded_guidance is not None:
             self.conds = _at_guidance(self.conds, guidance)
 
     def __call__(self, x: Tensor, sigma: Tensor, model_options: dict[str, Any], seed: int) -> Tensor:
         return comfy.samplers.calc_cond_batch(self.inner_model, [self.conds], x, sigma, model_options)[0]
+
+
+def _batched_conds(rows: Sequence[Row], side: str | None = None) -> Conds:
+    """One conditioning with a row for each: its own side's, unless `side` is given."""
+    first, *others = (row.guider.conds[side or row.side] for row in rows)
+    if not others:
+        return first
+    joined = {
+        name: cond._copy_with(cond.concat([other[0]["model_conds"][name] for other in others]))
+        for name, cond in first[0]["model_conds"].items()
+    }
+    return [first[0] | {"model_conds": joined}]
 
 
 def _load_nothing(_executor: Any, patcher: Any, _shape: Any, conds: Any, **_: Any) -> tuple[Any, Any, list[Any]]:

@@ -28,6 +28,7 @@ class MemoryManager:
 
     def apply(self, fit: MemorySettings) -> None:
         self.fit, self.net.blocks.checkpointing = fit, fit.checkpointing
+        self.split_net.most_images = fit.teacher_images
         self.split_net.most_rows = fit.teacher_images * self._rows_per_image
         self.net.offloader.place(fit.offload)
 

@@ -12,7 +12,7 @@ from ...host.network import card
 from ...training.contract import Batch, Passes
 from ...training.microbatches import is_out_of_memory
 from ...training.objectives import heaviest_objective
-from ...training.rollouts import RolloutSettings, guided_velocity
+from ...training.rollouts import guided_velocity
 from ...training.settings import PHASES, phase_of
 from ...training.trainer import Trainer
 from .manager import MemoryManager
@@ -110,15 +110,11 @@ class MemoryProbe:
         log.info("  chosen: %s", self.memory.fit)
 
     def _bytes_to_come(self) -> int:
-        """The optimisers' moments and the rollout pool, which are made as the run goes."""
-        config, settings, batch = self.config, self.config.objective, self.copies(1)
+        """The optimisers' moments, which are made in the first update."""
         values = sum(
             weight.numel() * (2 if isinstance(optimizer, torch.optim.AdamW) else 1)
             for optimizer in self.trainer.optimizers.values()
             if not optimizer.state
             for weight in optimizer.param_groups[0]["params"]
         )
-        if isinstance(settings, RolloutSettings) and settings.needs_rollouts(batch.latents is not None):
-            shape = (config.images_per_update, *batch.shape[1:])
-            values += settings.live_rollouts(shape) * settings.rollout_values(shape)
         return FP32_BYTES * values

@@ -1,10 +1,10 @@
 """The one builder of a run: for training, the dry run, the timing of `hours`, the benchmark and the tests."""
 
-import sys
 import tempfile
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
+from functools import lru_cache
 from pathlib import Path
 
 import torch
@@ -24,14 +24,14 @@ from ...training.config import Config
 from ...training.contract import Batches
 from ...training.data.cache import CACHE_NAME, cache_file
 from ...training.data.dataset import Cost
-from ...training.data.read_ahead import ReadAhead
-from ...training.gauge import build_gauge
 from ...training.objectives import build_objective
 from ...training.optimizers import Ema
-from ...training.rollouts import RolloutSettings
 from ...training.trainer import Trainer
+from ...training.validation import Validation, build_validation
 from ..memory.manager import MemoryManager
 from ..memory.probe import MemoryProbe
+from ..storage.folder import RunFolder
+from ..storage.rollout_files import RolloutFiles
 from ..storage.saves import History, resume
 from .blame import naming_the_node
 from .checks import require_sound, samplers_answers
@@ -80,6 +80,7 @@ def open_run(
     steps: int | None = None,
     is_trial: bool = False,
     check: Callable[..., None] = require_sound,
+    is_announced: bool = True,
 ) -> Iterator[Run]:
     """Ready for its next update. `steps` is how many fit in `hours`, and data must lie in `confine_to`.
 
@@ -95,14 +96,18 @@ def open_run(
         config, teacher = plan.config, plan.teacher
         stack.enter_context(explaining_failures(config, plan))
 
-        cache = Path(stack.enter_context(tempfile.TemporaryDirectory()), CACHE_NAME) if is_trial else cache_file(config)
+        cache, rollouts = cache_file(config), RunFolder(config.folder).rollouts
+        if is_trial:
+            rollouts = Path(stack.enter_context(tempfile.TemporaryDirectory()))
+            cache = rollouts / CACHE_NAME
         with main_process_first(is_main):
             data = check_data(plan, cache, confine_to, stack, quiet=not is_main)
-            if is_main:
+            if is_main and is_announced:
                 announce(plan, data.dataset, device)
             encoding = data.encode(is_trial)
         is_checked = config.check_teacher and not config.from_scratch and not plan.saved.step
         checked = teacher.example(*data.dataset.inputs(data.heaviest)) if is_checked else None
+        store = RolloutFiles(rollouts, data.dataset.version, data.digests, *_rollout_settings(config))
         teacher.close()
 
         report(Progress("Checking the teacher"))
@@ -118,8 +123,10 @@ def open_run(
             net = ComfyDenoiser(teacher, example, config, device, plan.dtype)
 
             collate, memory = Collator(plan, net, data.dataset), MemoryManager(net, config, plan.user_set_keys)
-            batches = ReadAhead(lambda step: collate(data.order.items(0 if is_trial else step)), config.steps)
-            trainer = _make_trainer(plan, memory, batches, start, is_trial)
+            batches = lru_cache(2)(lambda step: collate(data.order.items(0 if is_trial else step)))
+            held_out = lru_cache(1)(lambda number: collate(data.validation[number]))
+            validation = build_validation(memory.split_net, config, held_out, plan.usual_guidance, store)
+            trainer = _make_trainer(plan, memory, batches, validation, store, start, is_trial)
             history = {} if is_trial else resume(plan.saved, trainer)
 
             probe = MemoryProbe(memory, trainer, lambda count: collate([data.heaviest] * count))
@@ -130,19 +137,29 @@ def open_run(
         yield Run(plan, info, data, collate, batches, net, memory, trainer, probe, history, encoding)
 
 
+def _rollout_settings(config: Config) -> list[object]:
+    keys = ("method", "seed", "guidance", "sizes", "resolution", "frames", "fp8_base", "teacher_steps", "validation")
+    return [config.images_per_update, *map(config.flat().get, keys)]
+
+
 def _make_trainer(
-    plan: Plan, memory: MemoryManager, batches: ReadAhead, start: WarmStart | None, is_trial: bool
+    plan: Plan,
+    memory: MemoryManager,
+    batches: Batches,
+    validation: Validation,
+    store: RolloutFiles,
+    start: WarmStart | None,
+    is_trial: bool,
 ) -> Trainer:
-    config, net, settings = plan.config, memory.split_net, plan.config.objective
-    if is_trial and isinstance(settings, RolloutSettings):
-        settings = settings.model_copy(update={"rollout_reuse": sys.maxsize})
+    config, net = plan.config, memory.split_net
     student = net.trainable("student")
     if start:
         start.load_into(student, net.placement)
     ema = Ema(student, config.ema)
-    objective = build_objective(net, settings, batches, Streams(config.seed), config.guidance, ema.applied)
-    gauge, may_stop = build_gauge(net, config, batches(0)), not plan.user_set_keys & {"steps", "hours"}
-    trainer = Trainer(objective, student, ema, config, memory, plan.dtype, batches.advance, gauge, may_stop)
+    # A trial replays one rollout.
+    streams, steps = Streams(config.seed), 1 if is_trial else config.steps
+    objective = build_objective(net, config.objective, batches, streams, config.guidance, ema.applied, store, steps)
+    trainer = Trainer(objective, student, ema, config, memory, plan.dtype, validation, plan.may_stop)
     if start and trainer.learnt:
         trainer.learnt.load(start.info.corrections if start.info else Corrections())
     return trainer

@@ -9,6 +9,7 @@ import torch
 
 from ...errors import FewStepError
 from ...host.capture.input_images import BLANK_SIDE
+from ...host.capture.sampler import OTHER_PICTURES
 from ...host.capture.shorthand import Source
 from ...host.capture.teacher import Teacher
 from ...host.models.loading import compute_dtype, find_file
@@ -16,13 +17,14 @@ from ...host.models.storage import is_quantised, needs_fp8
 from ...training.config import FREE_ON_RESUME, Config
 from ...training.contract import TeacherPath
 from ...training.objectives.steps import StepSettings
+from ...training.rollouts import RolloutSettings
+from ..storage.folder import LENGTH_KEYS
 from ..storage.migration import meant_shift, model_digest
 from ..storage.saves import SavedRun, find_save, require_same
 from .prompt_defaults import prompt_defaults
 from .warm_start import init_defaults
 
-# A Flash update also trains a critic, and so costs about half as much again as Shortcut's.
-FLASH_STEPS, SLOW_RECIPE_STEPS = 480, 4000
+SLOW_RECIPE_STEPS = 4000
 SQUARE_KEYS = {"resolution", "aspect_buckets"}
 # Another value would be another run, so these come from the config and the graph each time, and are compared.
 TEACHER_KEYS = {"shift", "negative_prompt", "sizes", "from_scratch", "targets"}
@@ -44,6 +46,11 @@ class Plan:
     """The adapter to start from. A run that resumes no longer needs it."""
     dtype: torch.dtype
     """What the model computes in, which need not be what it is stored in."""
+
+    @property
+    def may_stop(self) -> bool:
+        """Whether it ends by itself when it is good, or when a round gains nothing."""
+        return not self.user_set_keys & LENGTH_KEYS
 
     @property
     def usual_guidance(self) -> float:
@@ -77,6 +84,8 @@ def plan_run(config: Config, steps: int | None = None) -> Plan:
     config = _suited(config.with_defaults(_defaults(teacher, config, saved) | kept), teacher, user_set_keys)
     if config.steps < saved.step:
         raise FewStepError(f"steps: this run is already at step {saved.step}. Set steps to that or more.", key="steps")
+    if isinstance(config.objective, RolloutSettings) and not teacher.rollout_sampler(config.method).keeps_seeds:
+        teacher.notes.append(OTHER_PICTURES)
     model = teacher.patcher.model
     # A saved run has to keep what it began with.
     if problems := _problems(config, teacher, frozenset() if saved.path else user_set_keys):
@@ -106,8 +115,6 @@ def _defaults(teacher: Teacher, config: Config, saved: SavedRun) -> dict[str, An
     defaults |= prompt_defaults(teacher, config, is_resumed=saved.path is not None)
     if not isinstance(config.objective, StepSettings):
         defaults.setdefault("steps", SLOW_RECIPE_STEPS)
-    elif config.method == "flash":
-        defaults.setdefault("steps", FLASH_STEPS)
     if teacher.is_distilled:
         defaults.pop("for_steps", None)
     return defaults

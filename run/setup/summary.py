@@ -11,6 +11,7 @@ from ...host.models.storage import storage_format
 from ...host.sampling.teacher_match import describe_loras
 from ...training.data.dataset import Dataset
 from ...training.processes import process_count
+from ...training.rounds import round_end
 from .plan import Plan
 
 log = logging.getLogger("fewstep")
@@ -63,3 +64,7 @@ def announce(plan: Plan, dataset: Dataset, device: torch.device) -> None:
         log.info("  such as: %s", prompt[:300])
     place = f"{process_count()} {device.type} process(es)"
     log.info("  %d steps of %d images on %s in %s", config.steps, config.images_per_update, place, plan.dtype)
+    if config.objective.counts and (first := round_end(0, config.steps)) < config.steps:
+        log.info("  The first adapter and verdict come at step %d, and again whenever the steps have doubled.", first)
+        if plan.may_stop:
+            log.info("  The run ends before its limit if the adapter is good, or if a round gains nothing.")

@@ -22,6 +22,7 @@ from ...files import ADAPTER_NAME, SNAPSHOTS_NAME, read_metadata, read_tensors, 
 from .migration import migrated_header, unlisted_files
 
 SAVE_KEY = "fewstep_run"
+LENGTH_KEYS = frozenset({"steps", "hours"})
 # Long enough to outlast someone who only looks whether the lock is held.
 LOCK_SECONDS = 0.5
 # A large file is known by its size and its start, which in safetensors holds the checksum of the rest.
@@ -67,6 +68,7 @@ class RunFolder:
         """Copies of its lists of prompts, and the place for its data on another machine."""
         self.report_cache = path / "report_cache"
         """What the reports have drawn and measured, so that a later one draws only the new adapter."""
+        self.rollouts = path / "rollouts"
         self.hold = path / "hold"
         """The train node's note that the user paused or stopped the run."""
         self._lock, self._ledger = path / "run.lock", path / "fewstep_files"
@@ -82,6 +84,11 @@ class RunFolder:
     @property
     def scores(self) -> Path:
         return self._place("scores.json")
+
+    @property
+    def rounds(self) -> Path:
+        """Its quality against time."""
+        return self._place("rounds.json")
 
     @property
     def card(self) -> Path:
@@ -169,16 +176,24 @@ class RunFolder:
         except (OSError, ValueError):
             return {}
 
+    def is_judged_good(self, step: int) -> bool:
+        record = self.record()
+        return record.get("steps") == step and record.get("is_good", False)
+
+    def has_ended(self, header: dict[str, Any], step: int) -> bool:
+        """For the save with this header. A good verdict ends a run whose length the user did not set."""
+        return header["finished"] or (self.is_judged_good(step) and not LENGTH_KEYS & set(header["typed"]))
+
     def state(self) -> RunState:
         """Reads headers only. A damaged save counts as none: the trainer explains it."""
         try:
             step = int(read_tensors(self.save, ["step"])["step"])
             header = migrated_header(json.loads(read_metadata(self.save)[SAVE_KEY]), step)
-            settings, is_finished = header["identity"], header["finished"] and self.adapter.exists()
+            settings, is_finished = header["identity"], self.has_ended(header, step) and self.adapter.exists()
         except (ValueError, KeyError, TypeError):
             return RunState(self.is_running)
         record = self.record()
-        is_scored = is_finished and record.get("steps") == step and record["complete"]
+        is_scored = self.adapter.exists() and record.get("steps") == step and record["complete"]
         is_scored = is_scored and self.report.exists() and self.picture.exists()
         return RunState(self.is_running, step, settings, is_finished, is_scored, record.get("verdict"))
 

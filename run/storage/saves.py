@@ -15,11 +15,11 @@ from ...errors import FewStepError
 from ...files import checksum, copy_file, read_metadata, read_tensors, write_tensors
 from ...training.config import ADJUSTABLE, FREE_ON_RESUME, Config
 from ...training.trainer import Trainer
-from .folder import SAVE_KEY, RunFolder
+from .folder import LENGTH_KEYS, SAVE_KEY, RunFolder
 from .migration import is_sound_without_checksum, migrated_header, migrated_state
 
 log = logging.getLogger("fewstep")
-FORMAT_VERSION = 3
+FORMAT_VERSION = 4
 CHECKSUM_KEY = "fewstep_checksum"
 # The parts of a run's identity that are digests, whose values would tell the user nothing.
 DIGESTS = {
@@ -64,7 +64,8 @@ def _read_save(path: Path) -> SavedRun | None:
     if version > FORMAT_VERSION:
         raise FewStepError(f"{path} was saved by a newer FewStep. Update the pack.")
     header = migrated_header(header, step)
-    return SavedRun(path, step, header["identity"], frozenset(header["typed"]), header["progress"], header["finished"])
+    is_finished = RunFolder(path.parent).has_ended(header, step)
+    return SavedRun(path, step, header["identity"], frozenset(header["typed"]), header["progress"], is_finished)
 
 
 def find_save(output: Path) -> SavedRun:
@@ -115,7 +116,7 @@ def require_same(saved: SavedRun, config: Config, user_set_keys: frozenset[str],
             f"{' '.join(map(difference, refused))} Undo the change to go on with it, or choose a new name as output.",
             key="output",
         )
-    if changed and config.steps <= (before["steps"] if saved.is_finished else saved.step):
+    if changed and (config.steps <= saved.step or (saved.is_finished and not user_set_keys & LENGTH_KEYS)):
         raise FewStepError(
             f"This run is finished, so new settings would change nothing: {' '.join(map(difference, changed))} "
             f"Raise {'hours' if config.hours else 'steps'} to train on with them, or choose a new name as output.",
@@ -127,7 +128,9 @@ def resume(saved: SavedRun, trainer: Trainer) -> History:
     if saved.path is None:
         return {}
     state = read_tensors(saved.path)
-    trainer.load_state_dict(migrated_state(state, trainer.state_dict()))
+    if not any(name.startswith("controller/") for name in state):
+        state = migrated_state(state, trainer.state_dict(), saved.is_finished)
+    trainer.load_state_dict(state)
     trainer.least_progress = saved.progress if saved.step else 0.0
     return {
         key.removeprefix("history/"): [(int(step), value) for step, value in points.tolist()]
@@ -146,15 +149,14 @@ class Saves:
         }
         self.step = saved.step if saved.path == self.folder.save else None
         """That of the last save, if it is sound."""
-        self.is_finished = saved.is_finished
 
-    def write(self, trainer: Trainer, history: History, is_finished: bool = False) -> None:
+    def write(self, trainer: Trainer, history: History) -> None:
         curves = {f"history/{name}": torch.tensor(points, dtype=torch.float64) for name, points in history.items()}
         state = {name: value.detach().cpu() for name, value in (trainer.state_dict() | curves).items()}
-        header = json.dumps(self.header | {"progress": trainer.progress, "finished": is_finished})
+        header = json.dumps(self.header | {"progress": trainer.progress, "finished": trainer.is_finished})
         if self.step not in (None, trainer.step):
             # With room for only one more file, the new save matters more.
             with suppress(FewStepError):
                 copy_file(self.folder.save, self.folder.previous_save)
         write_tensors(self.folder.save, state, {SAVE_KEY: header, CHECKSUM_KEY: _seal(header, state)})
-        self.step, self.is_finished = trainer.step, is_finished
+        self.step = trainer.step

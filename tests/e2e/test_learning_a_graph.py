@@ -3,6 +3,8 @@
 import json
 import shutil
 
+import comfy.k_diffusion.sampling
+import comfy.samplers
 import numpy as np
 import pytest
 import torch
@@ -43,6 +45,42 @@ def test_the_student_of_a_cfg_patch_draws_that_graphs_pictures_and_not_the_plain
     # The plain model's own student shows that the measure can go the other way.
     assert gaps[1][1] < 0.6 * gaps[1][0]
     assert torch.equal(student(patched, "learnt.safetensors"), learnt)
+
+
+def detail_daemon(amount):
+    """As that pack's sampler does, it tells the model of less noise than there is."""
+
+    def sample(model, x, sigmas, **options):
+        def lowered(x, sigma, **inputs):
+            return model(x, sigma * (1 - amount * (sigma < 0.9)), **inputs)
+
+        return comfy.k_diffusion.sampling.sample_euler(lowered, x, sigmas, **options)
+
+    return sample
+
+
+@pytest.mark.parametrize(("name", "cfg"), [("euler_cfg_pp", 1.0), ("detail_daemon", 2.0)])
+def test_the_student_of_another_sampler_draws_its_pictures_and_not_eulers(name, cfg, models, tmp_path, monkeypatch):
+    monkeypatch.setattr(comfy.k_diffusion.sampling, "sample_detail_daemon", detail_daemon(0.2), raising=False)
+    monkeypatch.setattr(comfy.samplers.KSampler, "SAMPLERS", [*comfy.samplers.KSampler.SAMPLERS, "detail_daemon"])
+    (tmp_path / "prompts.txt").write_text("sneaker")
+    keys = {
+        "model": None,
+        "workflow": saved_png(tmp_path, saving(ksampler(sampler_name=name, cfg=cfg, steps=16), DEMO[2])),
+    }
+    keys |= {"data": str(tmp_path / "prompts.txt"), "output": str(tmp_path / "run"), "check_teacher": True}
+    keys |= {"steps": 80, "batch_size": 6, "rank": 16, "lr": 4e-3, "teacher_steps": None, "rollout_reuse": 8}
+    assert train(build_config(LIGHT | keys | {"guidance": cfg, "save_every": 80}))
+    shutil.copy(tmp_path / "run/adapter.safetensors", models / f"loras/{name}.safetensors")
+
+    def drawn(node, **inputs):
+        return stock_result(node(latent_image=empty(16), **inputs)).clamp(-1, 1)
+
+    learnt = drawn(sampler, model=Node("FewStepShortcutPatch", model=DEMO, adapter=f"{name}.safetensors", strength=1.0))
+    own, euler = (
+        (learnt - drawn(ksampler, sampler_name=each, cfg=cfg, steps=16)).abs().mean() for each in (name, "euler")
+    )
+    assert own < 0.7 * euler
 
 
 def test_a_style_lora_shows_in_the_students_pictures(models, tmp_path, caplog):

@@ -53,11 +53,13 @@ def resume(folder, settings, monkeypatch):
     assert run.train(build_config(settings | {"output": str(folder)}))
     if "corrections/values" not in saved:
         assert not states[0].pop("corrections/values", torch.zeros(1)).any()
-    assert states[0].keys() == {name for name in saved if not name.startswith("history/")}
-    assert all(torch.equal(value, saved[name]) for name, value in states[0].items())
+    # Format 3 steered by other values, and goes on from its last good weights.
+    learnt = {name: value for name, value in saved.items() if not name.startswith(("history/", "course/", "outputs"))}
+    learnt |= {name.removeprefix("kept/"): learnt.pop(name) for name in saved if name.startswith("kept/")}
+    assert {name for name in states[0] if not name.startswith("controller/")} == learnt.keys()
+    assert all(torch.equal(states[0][name], value) for name, value in learnt.items())
     resumed = read_tensors(folder / "state.safetensors")
-    # The last good weights are saved only while they are not the current ones.
-    assert {name for name in saved if not name.startswith("kept/")} <= resumed.keys()
+    assert learnt.keys() <= resumed.keys()
     assert torch.equal(resumed["history/distil"][: int(saved["step"])], saved["history/distil"])
     return saved, resumed
 

@@ -2,15 +2,17 @@
 
 from collections import Counter
 from contextlib import nullcontext
+from itertools import pairwise
 from types import SimpleNamespace
 
 import torch
 from fewstep.samplers.noise import Stream, Streams
 from fewstep.samplers.placement import Placement
-from fewstep.samplers.schedule import Schedule, per_row
+from fewstep.samplers.schedule import Schedule, add_noise, per_row
 from fewstep.training.config_file import build_config
-from fewstep.training.contract import Batch, TeacherPath
+from fewstep.training.contract import Batch, TeacherPath, Trajectory, span_of
 from fewstep.training.objectives import build_objective
+from fewstep.training.rollouts import guided_velocity
 
 LINEAR = Schedule.from_sigmas(torch.arange(1, 1001) / 1000, is_flow=True)
 _KEPT = (1 - torch.linspace(0.00085**0.5, 0.012**0.5, 1000).square()).cumprod(0)
@@ -51,6 +53,29 @@ class Gaussians:
         slope = (s - (1 - s) * deviation**2) / (s**2 + ((1 - s) * deviation) ** 2)
         return slope * (x - (1 - s) * mean) - mean + self.offsets.get(role, 0)
 
+    def roll_out(self, noise, conditions, guidance, steps, seed=0):
+        """A distilled teacher takes plain steps. Any other takes midpoint steps, which are nearly exact."""
+        high, low = span_of(self)
+        levels = self.schedule.level(torch.linspace(high, low, steps + 1)).float()
+        x, ones, states, predictions = self.start(noise, conditions), torch.ones(len(noise)), [], []
+        if x.is_meta:
+            return Trajectory(levels, *torch.zeros(2, len(levels), *x.shape))
+
+        def slope(x, level):
+            return guided_velocity(self, x, level * ones, conditions, guidance * ones)
+
+        for level, below in pairwise(levels):
+            velocity = slope(x, level)
+            states.append(x)
+            predictions.append(x - level * velocity)
+            if self.path.adds_noise:
+                x = add_noise(predictions[-1], Stream(seed, len(states)).normal_like(x), below)
+            elif self.path.is_distilled:
+                x = x - (level - below) * velocity
+            else:
+                x = x - (level - below) * slope(x - (level - below) / 2 * velocity, (level + below) / 2)
+        return Trajectory(levels, torch.stack([*states, x]), torch.stack([*predictions, x]))
+
     def exact_state(self, noise, level):
         """Where the conditional ODE takes `noise`: each value keeps its distance from the mean, in deviations."""
         top, s = self.schedule.level(torch.ones(1)), per_row(level, noise)
@@ -73,4 +98,4 @@ def objective_for(net, count=8, has_images=True, **settings):
         latents = 1 + 0.3 * Stream(number).normal(shape, net.device) if has_images else None
         return Batch([CONDITIONAL] * count, shape, latents)
 
-    return build_objective(net, config.objective, batches, Streams(0), config.guidance, nullcontext)
+    return build_objective(net, config.objective, batches, Streams(0), config.guidance, nullcontext, {}, config.steps)

@@ -5,8 +5,6 @@ import json
 import torch
 from fewstep.host.capture.packs import load_nodes
 from fewstep.host.capture.runner import Runner
-from fewstep.samplers.schedule import euler_step
-from fewstep.training.rollouts import guided_velocity
 from harness import Node
 from PIL import Image
 from PIL.PngImagePlugin import PngInfo
@@ -54,12 +52,11 @@ def stock_result(sampler):
 
 @torch.no_grad()
 def teachers_result(training, item=1):
-    """Euler along the user's own steps, through the trainer's teacher and on the sampler's noise."""
+    """The end of the trainer's rollout, on the sampler's noise."""
     batch, net = training.collate([item]), training.net
-    guidance, levels = torch.tensor([float(training.plan.usual_guidance)]), net.path.levels
-    x = net.start(stock_noise(batch.shape).to(net.device), batch.conditions)
-    for level, following in zip(levels.split(1), levels[1:].split(1), strict=False):
-        x = euler_step(x, guided_velocity(net, x, level, batch.conditions, guidance), level - following)
+    noise, steps = stock_noise(batch.shape).to(net.device), len(net.path.levels) - 1
+    levels, states, _ = net.roll_out(noise, batch.conditions, float(training.plan.usual_guidance), steps)
+    x = states[-1]
     sigma = net.schedule.to_sigma(levels[-1])
     x = net.model.model_sampling.inverse_noise_scaling(sigma, x * net.schedule.input_scale(levels[-1]))
     return net.samples(x, batch.conditions[0])

@@ -4,6 +4,7 @@ import errno
 import sys
 import time
 from threading import Thread
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -22,9 +23,10 @@ pytestmark = pytest.mark.filterwarnings("ignore::pytest.PytestUnhandledThreadExc
 def watch(folder, preview=lambda: Image.new("RGB", (8, 8)), damage=lambda monitor: None):
     """The steps that have a preview, of a run that has to reach its end."""
     config, run = build_config(QUICK | {"output": str(folder), "steps": STEPS, "preview_every": 20}), RunFolder(folder)
-    with Monitor(run, config, 0, preview) as monitor:
+    trainer = SimpleNamespace(config=config, step=0, controller=SimpleNamespace(round_end=STEPS))
+    with Monitor(run, trainer, preview) as monitor:
         damage(monitor)
-        for _ in range(STEPS):
+        for trainer.step in range(1, STEPS + 1):
             monitor.after_update({"distil": 0.5})
     return [int(path.stem) for path in run.previews()]
 

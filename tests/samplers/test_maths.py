@@ -23,7 +23,7 @@ from fewstep.samplers.updates import sample_flash
 from fewstep.training.generate import generate
 from fewstep.training.objectives.consistency import two_jumps
 from fewstep.training.optimizers import Muon
-from fewstep.training.rollouts import roll_out, solve_euler
+from fewstep.training.rollouts import solve_euler
 from gaussians import CONDITIONAL, EPSILON, LINEAR, UNCONDITIONAL, Gaussians, pure_noise
 
 
@@ -56,16 +56,6 @@ def test_guided_euler_and_one_exact_jump_end_at_the_same_place():
         )
     unguided_jump = start - generate(ExactShortcut(), "shortcut", start, [CONDITIONAL], 1, 1)
     assert (start - 3 * unguided_jump).item() == pytest.approx(2.443, abs=1e-3)
-
-
-@pytest.mark.parametrize("schedule", [LINEAR, EPSILON], ids=["flow", "epsilon"])
-def test_a_rollout_follows_the_exact_path_everywhere_and_beats_euler(schedule):
-    net, noise, ones = Gaussians(schedule=schedule), Stream(0).normal((64, 1), torch.device("cpu")), torch.ones(64)
-    rollout, level = roll_out(net, noise, 16, [CONDITIONAL] * 64, ones), schedule.level(Stream(1).uniform(64))
-    assert torch.allclose(rollout.at(level), net.exact_state(noise, level), atol=0.04)
-    euler, end = generate(net, "teacher", noise, [CONDITIONAL] * 64, 32, 1), net.exact_state(noise, torch.zeros(64))
-    assert (rollout.end - end).norm() < (euler - end).norm()
-    assert torch.allclose(rollout.at(torch.zeros(64)), rollout.end, atol=1e-6)
 
 
 @pytest.mark.parametrize("counts", [(1, 2, 4), (4, 8)])

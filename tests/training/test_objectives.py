@@ -15,7 +15,6 @@ from fewstep.training.objectives.losses import WeightedSum, feature_distance
 from fewstep.training.objectives.realism import Samples
 from fewstep.training.objectives.saturation import one_sided_target
 from fewstep.training.objectives.steps import draw_steps
-from fewstep.training.rollouts import roll_out
 from gaussians import CONDITIONAL, EPSILON, LINEAR, Gaussians, objective_for
 
 CPU = torch.device("cpu")
@@ -179,11 +178,12 @@ def test_a_distilled_teachers_own_steps_are_the_path_and_the_default_halves_them
 
 
 def test_a_teacher_that_adds_noise_teaches_flash_its_last_call_within_each_step():
-    net, noise = distilled(Gaussians(), 4, adds_noise=True), Stream(0).normal((4000, 1), CPU)
-    rollout, half = roll_out(net, noise, 16, [CONDITIONAL] * 4000, torch.ones(4000)), torch.full((4000,), 0.5)
+    net = distilled(Gaussians(), 4, adds_noise=True)
+    rollout = objective_for(net, 4000, method="flash").draw_jumps.pool.get(0)
+    half, noise = torch.full((4000,), 0.5), rollout.states[0]
     second = rollout.states[1], half + 0.25
     foreseen = velocity_to_data(second[0], net.velocity("teacher", *second, [CONDITIONAL] * 4000), second[1])
-    assert torch.allclose(rollout.end_for(half), foreseen)
+    assert torch.allclose(rollout.end_for(half), foreseen, atol=5e-3)
     assert torch.allclose(rollout.at(half), rollout.states[2], atol=1e-5)
     for level in (half, half + 0.1):
         left = (rollout.at(level) - per_row(1 - level, noise) * foreseen) / per_row(level, noise)

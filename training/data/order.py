@@ -11,7 +11,7 @@ from ...samplers.noise import Stream
 class Order:
     """Shuffled epochs of single-bucket batches. A batch follows from its number, so resuming needs no state."""
 
-    def __init__(self, buckets: Sequence[range], batch_size: int, seed: int) -> None:
+    def __init__(self, buckets: Sequence[Sequence[int]], batch_size: int, seed: int) -> None:
         self.buckets, self.batch_size, self.seed = buckets, batch_size, seed
         self.per_epoch = sum(-(-len(bucket) // batch_size) for bucket in buckets)
         self._epochs: dict[int, Tensor] = {}
@@ -32,5 +32,5 @@ class Order:
         for bucket in self.buckets:
             # A bucket's last batch is filled by starting the bucket again.
             places = torch.arange(-(-len(bucket) // self.batch_size) * self.batch_size) % len(bucket)
-            batches.append((bucket.start + stream.permutation(len(bucket))[places]).view(-1, self.batch_size))
+            batches.append(torch.tensor(bucket)[stream.permutation(len(bucket))[places]].view(-1, self.batch_size))
         return torch.cat(batches)[stream.permutation(self.per_epoch)]

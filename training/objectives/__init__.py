@@ -4,12 +4,14 @@ from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 
+import torch
+
 from ...adapter_file import Method
 from ...errors import FewStepError
-from ...samplers.noise import Streams
+from ...samplers.noise import Stream, Streams
 from ..contract import Batch, Batches, Denoiser, GuidanceRange, Objective
 from ..processes import shared_out
-from ..rollouts import RolloutPool, RolloutSettings, real_latents
+from ..rollouts import RolloutPool, RolloutSettings, RolloutStore, real_latents
 from ..settings import PHASES, ObjectiveSettings, lowered
 from .consistency import ConsistencySettings, ScratchSettings, SelfConsistency
 from .distillation import Distillation, DrawJumps, all_finishing
@@ -40,6 +42,8 @@ def build_objective(
     streams: Streams,
     guidance: GuidanceRange,
     ema_weights: Callable[[], AbstractContextManager[None]],
+    store: RolloutStore,
+    steps: int,
 ) -> Objective:
     batches, settings = shared_out(batches), settings.on(net.path)
     if isinstance(settings, ConsistencySettings | PaperFlashSettings) and (
@@ -49,7 +53,9 @@ def build_objective(
             "targets: the papers' recipes need a many-step teacher that ends at a picture. Remove the key or preset.",
             key="targets",
         )
-    pool = RolloutPool(net, settings, batches, streams, guidance) if isinstance(settings, RolloutSettings) else None
+    pool = None
+    if isinstance(settings, RolloutSettings):
+        pool = RolloutPool(net, settings, batches, streams.seed, guidance, store, steps)
     real = real_latents(batches, pool)
     if isinstance(settings, ConsistencySettings | ScratchSettings):
         return SelfConsistency(net, settings, real, streams, guidance, ema_weights)
@@ -80,9 +86,13 @@ def heaviest_objective(
     terms = {
         term: (max(values[term][phase:]),) * PHASES for term in values.keys() & {"perceptual", "adversarial", "dmd"}
     }
-    brief = {"teacher_steps": 2} if isinstance(settings, RolloutSettings) else {}
-    settings = settings.model_copy(update=terms | brief)
-    objective = build_objective(net, settings, lambda _: batch, Streams(0), guidance, nullcontext)
+    if isinstance(settings, PaperFlashSettings):
+        terms["teacher_steps"] = 2  # type: ignore[assignment]
+    # Any path needs as much memory as the teacher's, so the pool is given one of noise.
+    noise = Stream("probe").normal((2, *batch.shape), torch.device("cpu"))
+    store = {"training_0": {"levels": net.path.levels[[0, -1]], "differences": noise, "predictions": noise[:1]}}
+    settings = settings.model_copy(update=terms)
+    objective = build_objective(net, settings, lambda _: batch, Streams(0), guidance, nullcontext, store, 1)
     if isinstance(objective, Distillation):
         return replace(objective, draw_jumps=all_finishing(objective.draw_jumps))
     return objective

@@ -4,7 +4,7 @@ from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 
 import torch
-from pydantic import field_validator
+from pydantic import Field, field_validator
 from torch import Tensor
 
 from ...samplers.noise import Stream
@@ -28,6 +28,7 @@ class FlashSettings(StepSettings):
 
 
 class PaperFlashSettings(DistillationSettings):
+    teacher_steps: int = Field(16, ge=2, le=128)
     mixture: tuple[Mixture, Mixture, Mixture, Mixture] = (USUAL_MIXTURE, USUAL_MIXTURE, USUAL_MIXTURE, USUAL_MIXTURE)
 
     @field_validator("mixture")
@@ -65,7 +66,7 @@ class RolloutEnds:
     pool: RolloutPool
 
     def __call__(self, step: int, phase: int, stream: Stream) -> Jumps:
-        rollout = self.pool.rollout(step)
+        rollout = self.pool.for_step(step)
         steps = draw_steps(self.net, self.settings, stream, len(rollout.guidance))
         level, end = self.net.schedule.level(steps.start), rollout.end_for(self.net.schedule.level(steps.stop))
         return Jumps(rollout.at(level), level, level, rollout.conditions, rollout.guidance, end, level > 0)

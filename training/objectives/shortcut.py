@@ -90,7 +90,7 @@ class RolloutJumps:
         self.corrections = LearntCorrections(net, settings.count_shares(net.placement))
 
     def __call__(self, step: int, phase: int, stream: Stream) -> Jumps:
-        net, rollout = self.net, self.pool.rollout(step)
+        net, rollout = self.net, self.pool.for_step(step)
         count = len(rollout.guidance)
         steps = draw_steps(net, self.settings, stream, count)
         earlier, level, next_level = map(net.schedule.level, (steps.before, steps.start, steps.stop))

@@ -310,7 +310,6 @@ UNFIT = {
     "KSampler.*cfg is not from 1 to 30": on_demo(cfg=0.5),
     "KSampler.*Failed to convert": on_demo(cfg=10**400),
     "takes no step": on_demo(denoise=0.0),
-    "cfg_pp sampler's cfg is no ordinary one": on_demo(sampler_name="euler_cfg_pp"),
     "has no sampler": Node("SaveImage", images=DEMO),
     "is wired in a loop": LOOP,
     "this ComfyUI has no '/": on_demo(styled(str(demo.WEIGHTS))),

@@ -9,7 +9,6 @@ from fewstep.host.network import card
 from fewstep.run.memory.settings import OFFLOAD_STEP, Limits, MemorySettings, choose, step_down
 from fewstep.training import loss_scale
 from fewstep.training.contract import Passes
-from fewstep.training.data.read_ahead import ReadAhead
 from fewstep.training.microbatches import SplitDenoiser
 from gaussians import EPSILON, Gaussians, objective_for
 from support import close, jumble
@@ -59,22 +58,11 @@ def test_only_the_product_of_batch_size_and_accumulation_decides_an_update(make_
 
 def test_one_teacher_call_serves_every_pass_of_an_update():
     net = Gaussians()
-    objective = objective_for(SplitDenoiser(net, 8), 4, method="flash", guidance=3, dmd=0, rollout_reuse=4)
+    objective = objective_for(SplitDenoiser(net, 8), 4, method="flash", guidance=3, dmd=0, rollout_reuse=4, steps=8)
     for step in range(8):
         objective.backward(step, 0, Passes(1))
-    assert (net.calls["student"], net.calls["teacher"], net.rows["teacher"]) == (32, 2 * 16, 2 * 16 * 8)
-
-
-def test_each_batch_is_read_once_and_before_it_is_needed():
-    read = []
-    batches = ReadAhead(lambda number: read.append(number) or f"batch {number}", 8)
-    batches(0)
-    for step in range(8):
-        before = len(read)
-        assert [batches(number) for number in (step, *[step // 4] * (step % 4 == 0))][0] == f"batch {step}"
-        assert len(read) == before or step == 4
-        batches.advance()
-    assert max(read) == 7
+    # Two rollouts of 32 midpoint steps, each with CFG on all four images at once.
+    assert (net.calls["student"], net.calls["teacher"], net.rows["teacher"]) == (32, 2 * 64, 2 * 64 * 8)
 
 
 def test_fp16_makes_an_update_again_when_it_overflows_and_saves_its_scale(make_training, monkeypatch):

@@ -16,7 +16,6 @@ from fewstep.run.setup.checks import denoising_problem
 from fewstep.samplers.schedule import data_to_velocity, per_row
 from fewstep.training.config_file import build_config
 from fewstep.training.contract import Batch, TeacherPath
-from fewstep.training.data.order import Order
 from graphs import on_demo, saved_png
 from harness import Node
 from quick_runs import LIGHT, QUICK
@@ -115,9 +114,7 @@ def test_captioned_pictures_are_announced_as_what_they_are_used_for(
 
 
 def trained_captions(training):
-    config = training.plan.config
-    order = Order(list(training.data.dataset.buckets().values()), config.images_per_update, config.seed)
-    return {training.data.dataset.caption(number) for number in order.items_read(config.steps)}
+    return {training.data.dataset.caption(number) for number in training.data.order.items_read(1000)}
 
 
 @pytest.mark.parametrize("layout", ["20_my bags", "many prompts", "validation inside data", "validation is data"])
@@ -141,6 +138,18 @@ def test_prompts_are_called_held_out_only_if_they_are(layout, make_training, tmp
     )
 
 
+def test_the_prompts_that_train_steer_and_judge_are_three_sets_at_every_size(make_training, tmp_path):
+    (tmp_path / "many.txt").write_text("\n".join(f"prompt {number}" for number in range(90)))
+    training = make_training("sd3", data=str(tmp_path / "many.txt"), sizes=["32x48", "48x32"], resolution=None)
+    prompts = training.data.prompts
+    sets = (
+        trained_captions(training),
+        set(prompts.captions(training.data.validation)),
+        set(prompts.captions(prompts.scored)),
+    )
+    assert list(map(len, sets)) == [75, 5, 10] and len(set.union(*sets)) == 90
+
+
 def test_only_what_the_run_reads_is_encoded(make_training, tmp_path, monkeypatch):
     (tmp_path / "many.txt").write_text("\n".join(f"prompt {number}" for number in range(500)))
     encoded, encode = [], tiny.Clip.encode_from_tokens
@@ -148,8 +157,8 @@ def test_only_what_the_run_reads_is_encoded(make_training, tmp_path, monkeypatch
     keys = {"steps": 3, "report_samples": 0, "teacher_steps": 2, "sizes": ["32x48", "48x32"], "resolution": None}
     training = make_training("sd3", data=str(tmp_path / "many.txt"), **keys)
     assert all(training.trainer.update() for _ in range(3))
-    # Six are trained on, and the rest are for previews and the run's own measure.
-    assert 6 <= sum("'prompt'" in each for each in encoded) <= 6 + 4 + 16
+    # Three updates replay one batch of two. The rest are for previews and for validation.
+    assert 2 + 12 <= sum("'prompt'" in each for each in encoded) <= 2 + 4 + 16 + 1
     assert sum("'prompt'" not in each for each in encoded) <= 6
 
 

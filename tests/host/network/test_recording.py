@@ -1,0 +1,80 @@
+"""The teacher's rollout is the user's own sampling, or the run says beforehand why not."""
+
+from dataclasses import replace
+
+import comfy.sample
+import comfy.samplers
+import pytest
+import tiny
+import torch
+from fewstep.host.capture.sampler import OTHER_PICTURES, choose_rollout_sampler
+from fewstep.host.network.rows import Row
+from graphs import ksampler, on_demo, saved_png, saving
+from harness import Node
+from support import close, stock_noise, sweep
+
+# Those that add fresh noise, by what their papers and their source say.
+STOCHASTIC = ("ancestral", "sde", "lcm", "ddpm", "seeds", "sa_solver")
+
+
+@pytest.fixture(params=sweep(["demo", "sd15"], "demo"))
+def training(request, open_training, models, tmp_path):
+    loader = Node("CheckpointLoaderSimple", ckpt_name="sd15.safetensors")
+    graph = on_demo() if request.param == "demo" else saving(ksampler(loader, loader[1], tiny.side("sd15")), loader[2])
+    return open_training(workflow=saved_png(tmp_path, graph))
+
+
+def ends(training, name, scheduler):
+    """The rollout's and the stock sampler's, on a copy of the model that the trainer has not touched."""
+    net, [row] = training.net, training.collate([1]).conditions
+    stock = comfy.samplers.KSampler(net.patcher, 5, net.device, name, scheduler)
+    example = replace(row.example, sampler=comfy.samplers.sampler_object(name), sigmas=stock.sigmas)
+    net.sampler, noise = choose_rollout_sampler(example, False, False), stock_noise(row.latent.shape)
+    path = net.roll_out(noise, [Row.of(example, True)], example.guidance, len(stock.sigmas) - 1)
+    assert path.states.isfinite().all() and close(path.states[0], net.start(noise, [Row.of(example, True)]), 0.01)
+    with torch.no_grad():
+        theirs = example.guider.sample(
+            noise, example.latent, example.sampler, stock.sigmas.clone(), None, None, True, 0
+        )
+    return net.samples(path.states[-1], row), theirs
+
+
+def test_every_samplers_rollout_ends_at_its_picture_unless_it_adds_noise(training):
+    for name in comfy.samplers.KSampler.SAMPLERS:
+        # With a tolerance that is made for real models, this one takes hundreds of steps on random weights.
+        if name == "dpm_adaptive" and training.info.family != "demo":
+            continue
+        ours, theirs = ends(training, name, "simple")
+        keeps_seeds = training.net.sampler.keeps_seeds
+        assert keeps_seeds != any(word in name for word in STOCHASTIC), name
+        assert close(ours, theirs, 1e-3) == keeps_seeds, name
+
+
+def test_every_schedulers_rollout_ends_at_its_picture(training):
+    for scheduler in comfy.samplers.KSampler.SCHEDULERS:
+        assert close(*ends(training, "dpmpp_2m", scheduler), 1e-3), scheduler
+
+
+def test_a_batch_of_rollouts_is_each_alone(open_training):
+    training = open_training(model="demo")
+    batch, net = training.collate([1, 2]), training.net
+    noise = stock_noise(batch.shape)
+    together = net.roll_out(noise, batch.conditions, 3, 4).states
+    for row in (0, 1):
+        alone = net.roll_out(noise[row : row + 1], batch.conditions[row : row + 1], 3, 4).states
+        assert close(together[:, row], alone[:, 0], 1e-4)
+
+
+@pytest.mark.parametrize(
+    ("name", "keys", "adds_noise"),
+    [
+        ("euler_ancestral", {}, False),
+        ("euler_ancestral", {"method": "flash", "distilled": True}, True),
+        ("euler_ancestral", {"distilled": True}, False),
+        ("euler_cfg_pp", {}, None),
+    ],
+)
+def test_the_plan_says_when_seeds_will_draw_other_pictures(name, keys, adds_noise, open_training, tmp_path, caplog):
+    training = open_training(workflow=saved_png(tmp_path, on_demo(sampler_name=name, steps=12)), **keys)
+    assert (OTHER_PICTURES in caplog.text) == (adds_noise is not None)
+    assert (training.net.path.adds_noise, training.net.path.is_distilled) == (bool(adds_noise), "distilled" in keys)
