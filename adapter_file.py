@@ -30,16 +30,6 @@ SITE_NAMES = {
     "Flux dev": ("flux-1-dev", "flux1"),
     "Flux schnell": ("flux-1-schnell", "flux1"),
 }
-# Before format 3 the family told the embedder. Those not listed here had `t_embedder`.
-OLD_EMBEDDERS = {
-    **dict.fromkeys(("SD1.5", "SDXL", "SD x4 upscaler", "demo UNet"), "time_embed"),
-    **dict.fromkeys(("Flux dev", "Flux schnell", "Flux.2"), "time_in"),
-    **dict.fromkeys(("Wan", "Wan 2.2 5B"), "time_embedding"),
-    "Chroma": "distilled_guidance_layer",
-    "Qwen-Image": "time_text_embed",
-    "Anima": "t_embedding_norm",
-    "cifar10": "temb.dense.1",
-}
 
 Method = Literal["shortcut", "flash", "flow"]
 
@@ -74,10 +64,10 @@ class AdapterInfo(BaseModel, frozen=True, allow_inf_nan=False):
     negative_digest: str = digest("")
     task: str
     prediction: str | None = None
-    """The teacher's, as `prediction_of` names it."""
+    """The teacher's, such as "eps" or "flow"."""
     loras: tuple[TeacherLora, ...] = ()
     embedder: str | None = None
-    """The module whose output is the timestep embedding, to which a Shortcut adapter adds."""
+    """The module whose output is the timestep embedding, to which a Shortcut adapter adds. Formats 1 and 2 lack it."""
     distilled: dict[str, str] = {}
     """The guider patches that it has learnt: each one's key in `model_options`, and the nodes that set it."""
     span: tuple[float, float] = (1.0, 0.0)
@@ -94,10 +84,8 @@ class AdapterInfo(BaseModel, frozen=True, allow_inf_nan=False):
         top, max_sigma, ceiling, warp, ends = astuple(self.placement)
         if not (0 < top <= 1 and 0 < ceiling <= 1 and (max_sigma is None or max_sigma > 0) and warp > 0 and ends > 2):
             raise ValueError("placement is out of range")
-        values = self.corrections.values
-        if len(values) != len(self.corrections.jumps) + 1 or not all(
-            abs(each) < 100 for pair in values for each in pair
-        ):
+        values, jumps = self.corrections.values, self.corrections.jumps
+        if len(values) != len(jumps) + 1 or not torch.tensor(values).abs().max() < 100:
             raise ValueError("corrections is out of range")
         if not 1 >= self.span[0] > self.span[1] >= 0:
             raise ValueError("span is out of range")
@@ -130,7 +118,6 @@ def _migrated(values: dict[str, Any]) -> dict[str, Any]:
     loras = values.get("loras", {}).items()
     return values | {
         "format_version": FORMAT_VERSION,
-        "embedder": OLD_EMBEDDERS.get(values["family"], "t_embedder"),
         "negative_digest": digest(values["negative_prompt"]),
         "loras": [{"name": name, "name_digest": digest(name), "strength": strength} for name, strength in loras],
     }
@@ -180,7 +167,7 @@ def read_adapter_info(path: Path) -> AdapterInfo | None:
 
 
 def _ends_in_zeros(key: str, tensor: Tensor) -> bool:
-    """As a stopped download leaves the step embedding. An output layer that never trained is rightly all zeros."""
+    """A stopped download ends in zeros. An output layer of the step embedding that never trained is all zeros."""
     if not key.startswith(EMBEDDING_PREFIX) or tensor.ndim != 2 or tensor[-1:].any():
         return False
     return bool(tensor.any()) or not key.endswith(".out.weight")

@@ -30,8 +30,12 @@ STUDENT_STEPS = 4
 FRAME_MILLISECONDS = 62
 
 
+def adapter_file(name: str) -> Path:
+    return path if (path := Path(name).expanduser()).is_file() else adapter_path(name)
+
+
 def adapter_files(arguments: Namespace) -> list[Path]:
-    return [Path(name) if Path(name).is_file() else adapter_path(name) for name in dict.fromkeys(arguments.adapter)]
+    return list(map(adapter_file, dict.fromkeys(arguments.adapter)))
 
 
 def open_generator(arguments: Namespace, prompts_for: Callable[[Teacher], Sequence[str]]) -> ImageGenerator:
@@ -92,9 +96,8 @@ def sample(arguments: Namespace) -> None:
         has_slider = (info and info.method != "flash") or generator.example(0).embedded_guidance is not None
         if arguments.guidance is not None and not has_slider:
             raise FewStepError("A Flash adapter's guidance is built in. Remove --guidance.")
-        [setup] = generator.adapter(
-            adapters[0], [arguments.steps or (info.usual_steps if info else STUDENT_STEPS)], "Adapter"
-        )
+        steps = arguments.steps or (info.usual_steps if info else STUDENT_STEPS)
+        [setup] = generator.adapter(adapters[0], [steps], "Adapter")
     else:
         setup = generator.solver(EULER, arguments.steps) if arguments.steps else generator.own()
     settings = _settings(arguments) | {"guidance": generator.example(0).guidance, "steps": setup.steps}

@@ -5,7 +5,7 @@ from typing import Any
 
 from comfy_execution.utils import get_executing_context
 
-from ..host.capture.graph import feeding
+from ..graph import feeding
 
 CATEGORY = "FewStep"
 _nodes_with_text: set[str] = set()

@@ -14,7 +14,7 @@ from ..errors import FewStepError
 from ..host.builtin import catalog, cifar10, cifar10_text, demo
 from ..host.models.loading import built_in
 from ..host.sampling.adapters import adapter_names, adapter_path, apply_adapter, loaded_adapter
-from ..host.sampling.paper import load_paper_student
+from ..host.sampling.paper_student import load_paper_student
 from ..host.sampling.student import Student
 from ..host.sampling.teacher_match import missing_loras
 from .common import CATEGORY, show_text, texts_feeding

@@ -6,8 +6,8 @@ from comfy_api.latest import io
 from torch import Tensor
 
 from ..errors import FewStepError
+from ..host.sampling.own_samplers import Latent, Spacing, plan_for, plan_for_adapter, run_sampler
 from ..host.sampling.rules import READS_NEGATIVE, leave_out_distilled
-from ..host.sampling.samplers import Latent, Spacing, plan_for, plan_for_adapter, run_sampler
 from ..host.sampling.student import loaded_adapter
 from ..samplers.schedule import FINEST_STEPS
 from .common import CATEGORY

@@ -52,7 +52,7 @@ def distil(arguments: argparse.Namespace, has_classes: bool, overrides: list[str
 def fid(model: Any, clip: Any, steps: int, cfg: float, arguments: argparse.Namespace) -> float:
     """On classes drawn at random, as the authors do."""
     from fewstep.evaluation.metrics import Inception
-    from fewstep.host.sampling.samplers import plan_for_adapter, run_sampler
+    from fewstep.host.sampling.own_samplers import plan_for_adapter, run_sampler
     from torch_fidelity.metric_fid import fid_features_to_statistics, fid_statistics_to_metric
     from tqdm import tqdm
 

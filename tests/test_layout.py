@@ -11,6 +11,7 @@ from harness import COMFYUI, ROOT
 
 COMFYUI_MODULES = {"comfy", "comfy_api", "comfy_extras", "execution", "folder_paths", "latent_preview"}
 SHARED = {"errors", "downloads", "files", "events", "graph_file", "adapter_file", "prompt_text", "samplers"}
+SHARED |= {"graph"}
 COMFYUI_MODULES |= {"comfy_execution", "nodes", "server", "utils", "comfyui_version", "app"}
 SHARED_WITH_COMFYUI = {"host.builtin", "host.patches"}
 # What each package may import besides itself and SHARED.

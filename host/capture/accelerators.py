@@ -1,6 +1,5 @@
 """An accelerator LoRA in a graph is part of the teacher or the start of the student, and never both."""
 
-import re
 from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
@@ -10,10 +9,9 @@ import torch
 
 from ...errors import FewStepError
 from ..models.example import Example
-from ..models.families import Family
+from ..models.families import Family, accelerator_sampler
 from ..models.loading import quick_digest
 
-ACCELERATOR = re.compile(r"lightning|lightx2v|dmd|turbo|hyper|lcm|distil|pcm|tcd|flash|\d.?step", re.IGNORECASE)
 # Up to these, a sampler's settings are a few-step model's. The steps are counted over the whole schedule.
 FEW_STEPS, LOW_CFG = 10.5, 2.0
 
@@ -32,7 +30,7 @@ def unaccelerated(example: Example, family: Family) -> Example:
 
 
 def was_skipped(skipped: list[str], start: Path | None) -> bool:
-    return any(ACCELERATOR.search(name) or (start and name.endswith(start.name)) for name in skipped)
+    return any(accelerator_sampler(name) or (start and name.endswith(start.name)) for name in skipped)
 
 
 def choices(loras: Mapping[Path, bool], start: Path | None, is_distilled: bool) -> list[str]:
@@ -46,6 +44,6 @@ def choices(loras: Mapping[Path, bool], start: Path | None, is_distilled: bool) 
                 "For fewer steps with it, remove init.",
                 key="init",
             )
-        if is_distilled and ACCELERATOR.search(path.name):
+        if is_distilled and accelerator_sampler(path.name):
             notes.append(f"This learns fewer steps with {path.name}. {own_look}")
     return notes

@@ -7,32 +7,31 @@ from pathlib import PureWindowsPath
 from typing import TypeVar
 
 from ...errors import FewStepError
-from ...graph_file import Graph
-from .graph import Link, digest, feeding, label, links, named, settle_switches, upstream
+from ...graph import Graph, Link, digest, feeding, label, links, named, settle_switches, upstream
 
 T = TypeVar("T")
 TRAIN_NODE = "FewStepTrain"
 LOADER_NODES = {"shortcut": "FewStepShortcutPatch", "flash": "FewStepFlashLoader"}
 LATENTS = {"latent_image", "latent", "samples", "latent_video", "image_embeds"}
 BUNDLES = {"pipe", "basic_pipe", "context", "sdxl_tuple"}
-# What makes two samplers one teacher.
-TEACHING = ("guider", "model", "positive", "negative", "cfg", *BUNDLES)
+# Two samplers are one teacher if these inputs are equal.
+TEACHER_INPUTS = ("guider", "model", "positive", "negative", "cfg", *BUNDLES)
 
 
-def narrowed(items: Iterable[T], *wishes: Callable[[T], object]) -> list[T]:
-    """Applies each wish in turn, unless it would leave nothing."""
+def narrowed(items: Iterable[T], *filters: Callable[[T], object]) -> list[T]:
+    """Applies each filter in turn, but skips one that would leave nothing."""
     left = list(items)
-    for wish in wishes:
-        left = [item for item in left if wish(item)] or left
+    for keeps in filters:
+        left = [item for item in left if keeps(item)] or left
     return left
 
 
 def is_sampler(graph: Graph, key: str) -> bool:
     wired, is_named_so = links(graph, key).keys(), re.search("(?i)sampler(?!.*provider)", graph[key]["class_type"])
     has_model = bool(wired & {"model", "guider"})
-    return (has_model and "latent_image" in wired) or (
-        bool(is_named_so) and bool(wired & BUNDLES or (has_model and wired & LATENTS))
-    )
+    if is_named_so:
+        return bool(wired & BUNDLES or (has_model and wired & LATENTS))
+    return has_model and "latent_image" in wired
 
 
 def guider_of(graph: Graph, sampler: str) -> str:
@@ -66,7 +65,7 @@ def choose_sampler(graph: Graph, wanted: str | None = None, file_name: str = "")
     read = {link[0] for key in graph for link in links(graph, key).values()}
     samplers = narrowed(samplers, saved.__contains__, read.__contains__, lambda key: _reads_text(graph, key))
     firsts = [key for key in samplers if not any(_goes_on_from(graph, key, other) for other in samplers)]
-    if len({_teaching(graph, key) for key in firsts}) > 1:
+    if len({_teacher_digest(graph, key) for key in firsts}) > 1:
         raise _choose_among(graph, firsts, "the graph has several samplers, and an adapter has one teacher")
     return firsts[0]
 
@@ -80,9 +79,7 @@ def _goes_on_from(graph: Graph, sampler: str, earlier: str) -> bool:
     before = upstream(graph, [sampler]) - {sampler}
     if earlier not in before:
         return False
-    is_decoded = any(
-        "decode" in graph[key]["class_type"].lower() and earlier in upstream(graph, [key]) for key in before
-    )
+    is_decoded = earlier in upstream(graph, [key for key in before if "decode" in graph[key]["class_type"].lower()])
     models = (feeding(graph, guider_of(graph, key), {"model", *BUNDLES}) for key in (sampler, earlier))
     own, theirs = ({repr(graph[key]["inputs"]) for key in keys if not links(graph, key)} for keys in models)
     settings = [graph[key]["inputs"] for key in (sampler, *links(graph, sampler).get("sigmas", [])[:1])]
@@ -90,14 +87,14 @@ def _goes_on_from(graph: Graph, sampler: str, earlier: str) -> bool:
     return bool(own & theirs) or is_partial or not is_decoded
 
 
-def _teaching(graph: Graph, sampler: str) -> str:
+def _teacher_digest(graph: Graph, sampler: str) -> str:
     """Equal for samplers that differ only in what training varies: the prompt, the pictures and the seed."""
     negatives = (link[0] for key in graph for name, link in links(graph, key).items() if name == "negative")
     fixed = upstream(graph, [key for key in negatives if "clip" in links(graph, key)])
 
     def ignored(key: str, name: str) -> bool:
         is_prompt = name in ("text", "prompt") and key not in fixed and "model" not in graph[key]["inputs"]
-        return name not in TEACHING if key == sampler else is_prompt or graph[key]["class_type"] == "LoadImage"
+        return name not in TEACHER_INPUTS if key == sampler else is_prompt or graph[key]["class_type"] == "LoadImage"
 
     return digest(graph, sampler, ignored, {})
 
@@ -115,7 +112,7 @@ def _wrote(graph: Graph, saver: str, file_name: str) -> bool:
 
 
 def _reads_text(graph: Graph, sampler: str) -> bool:
-    """One that reads none, beside one that does, prepares a picture for it, such as a depth map."""
+    """A sampler that reads no prompt usually prepares a picture, such as a depth map, for one that does."""
     return any("clip" in links(graph, key) for key in upstream(graph, [sampler]))
 
 

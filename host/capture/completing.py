@@ -4,15 +4,14 @@ import re
 from pathlib import Path
 
 from ...errors import FewStepError
-from ...graph_file import Graph
+from ...graph import Graph, links, upstream
 from ..models.families import Family, family_of
-from .graph import links, upstream
-from .packs import output_types
-from .reading import Reading
+from .packs import load_nodes, output_types
+from .reading import PreparedGraph
 from .tasks import add_task, require_task_fits
 
 
-def complete(reading: Reading) -> tuple[str, str, Family | None]:
+def complete(reading: PreparedGraph) -> tuple[str, str, Family | None]:
     """Returns the sampler, the task, which says what pictures an item brings, and the family if it was needed."""
     build, ends, sampler = reading.build, reading.ends, reading.sampler
     graph, source, family = build.graph, build.source, None
@@ -32,7 +31,9 @@ def complete(reading: Reading) -> tuple[str, str, Family | None]:
             require_task_fits(patcher.model, family, task)
         if sampler is None:
             build.require_encoders(ends, family, patcher.model.latent_format.latent_channels)
-            sampler = build.text_to_image(ends["model"], ends["clip"], ends["vae"], family)
+            latent = build.empty_latent(ends["model"], ends["vae"], family.resolution, family.resolution, family.frames)
+            sampler = family.add_text_to_image(graph, ends["model"], ends["clip"], latent, source.negative_prompt or "")
+            load_nodes({node["class_type"] for node in graph.values()})
         if task != "text" and not reading.pictures:
             add_task(build, sampler, patcher.model, family, task, ends["vae"])
     users = upstream(graph, [sampler])

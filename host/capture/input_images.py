@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from ...graph_file import Graph
+from ...graph import Graph
 from .own_nodes import CALL
 
 Pictures = Mapping[str, Tensor]
@@ -33,9 +33,9 @@ class PictureSource:
         """`loads` are its Load Image nodes. Returns a number that stands for the pictures."""
         self.pictures = pictures
         stamp = zlib.crc32(b"".join(picture.numpy().tobytes() for picture in pictures.values()))
-        graph |= {
-            key: picture_node(kind) for key, kind in zip(loads, ("image", "face"), strict=False) if kind in pictures
-        }
+        for key, kind in zip(loads, ("image", "face"), strict=False):
+            if kind in pictures:
+                graph[key] = picture_node(kind)
         for node in graph.values():
             if pictures and node["inputs"].get("function") == FUNCTION:
                 node["inputs"]["stamp"] = stamp

@@ -3,30 +3,23 @@
 from collections.abc import Callable
 from typing import Any
 
+from comfy.comfy_types import IO
+
 import nodes as stock
 
-
-class _AnyType(str):
-    """ComfyUI's way to fit every socket."""
-
-    def __ne__(self, other: object) -> bool:
-        return False
-
-
-ANY = _AnyType("*")
 TAKE, CALL = "FewStepTake", "FewStepCall"
 
 
 class Call:
     """Its inputs decide whether the executor's cache still holds, so all that changes a result must be among them."""
 
-    RETURN_TYPES, FUNCTION = (ANY,) * 3, "call"
+    RETURN_TYPES, FUNCTION = (IO.ANY,) * 3, "call"
     functions: dict[str, Callable[..., tuple[Any, ...]]] = {}
 
     @classmethod
     def INPUT_TYPES(cls) -> dict[str, Any]:
         optional = ("model", "vae", "width", "height", "length", "value", "stamp")
-        return {"required": {"function": (ANY,)}, "optional": dict.fromkeys(optional, (ANY,))}
+        return {"required": {"function": (IO.ANY,)}, "optional": dict.fromkeys(optional, (IO.ANY,))}
 
     def call(self, function: str, **inputs: Any) -> tuple[Any, ...]:
         return (*self.functions[function](**inputs), None, None)[:3]

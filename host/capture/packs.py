@@ -22,7 +22,7 @@ from comfy.cli_args import args
 
 import nodes as stock
 
-from ...graph_file import Graph
+from ...graph import Graph
 
 COMFYUI = Path(folder_paths.__file__).parent
 _node_loop = asyncio.new_event_loop()

@@ -8,11 +8,10 @@ from typing import Any, NamedTuple
 import nodes as stock
 
 from ...errors import FewStepError
-from ...graph_file import Graph
+from ...graph import Graph, feeding, label, links, named, title
 from ...prompt_text import is_only_tags
 from ..models.example import Example
 from .choice import narrowed
-from .graph import feeding, label, links, named, title
 from .packs import input_type
 from .storing import differs
 
@@ -24,6 +23,9 @@ CARRIERS = "switch|primitive|preview|show"
 class Place(NamedTuple):
     node: str
     input: str
+
+    def __str__(self) -> str:
+        return f"{self.node}.{self.input}"
 
     def read(self, graph: Graph) -> str:
         return graph[self.node]["inputs"][self.input]
@@ -103,9 +105,7 @@ def _encoder_inputs(graph: Graph) -> list[Place]:
 
 def _not_variable(graph: Graph, wired: list[Place], reason: str) -> FewStepError:
     writers = [links(graph, place.node).get(place.input, [place.node])[0] for place in wired]
-    listed = "".join(
-        f"\n  {place.node}.{place.input}: from {label(graph, key)}" for place, key in zip(wired, writers, strict=True)
-    )
+    listed = "".join(f"\n  {place}: from {label(graph, key)}" for place, key in zip(wired, writers, strict=True))
     return FewStepError(
         f"prompt_input: the node that writes the prompt {reason}. To train without it, name the input that it "
         f"feeds:{listed}",
@@ -140,10 +140,7 @@ def choose_prompt(graph: Graph, as_drawn: Graph, places: list[Place]) -> list[Pl
     if not is_one_encoder and len({place.read(graph) for place in best}) > 1:
         titled = narrowed(best, lambda place: re.search("prompt|caption|subject", words(place), re.IGNORECASE))
         if len(titled) > 1:
-            listed = "".join(
-                f"\n  {place.node}.{place.input}: {label(graph, place.node)}, {place.read(graph)[:60]!r}"
-                for place in best
-            )
+            listed = "".join(f"\n  {place}: {label(graph, place.node)}, {place.read(graph)[:60]!r}" for place in best)
             raise FewStepError(
                 f"prompt_input: several texts make up the prompt. Name the one that training should vary:{listed}",
                 key="prompt_input",

@@ -9,9 +9,8 @@ from typing import Any
 import folder_paths
 
 from ...errors import FewStepError
-from ...graph_file import Graph
+from ...graph import Graph, is_link, label, links, named, take_out, upstream, wire_past
 from .choice import LOADER_NODES
-from .graph import is_link, label, links, named, take_out, upstream, wire_past
 from .own_nodes import CALL
 from .packs import input_type, is_paid, load_nodes, load_samplers, node_class, output_types
 from .runner import Problem

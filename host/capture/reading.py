@@ -8,11 +8,24 @@ from pathlib import Path
 from typing import Any
 
 from ...errors import FewStepError
-from ...graph_file import Graph, read_graph, read_workflow
+from ...graph import (
+    Graph,
+    Link,
+    add,
+    feeding,
+    in_order,
+    is_link,
+    label,
+    links,
+    output,
+    settle_switches,
+    title,
+    upstream,
+)
+from ...graph_file import read_graph_and_workflow
 from ..builtin import catalog
 from . import pruning
 from .choice import LATENTS, choose_sampler, guider_of, later_passes, narrowed, wired_teacher
-from .graph import Link, add, feeding, in_order, is_link, label, links, output, settle_switches, title, upstream
 from .input_images import picture_node
 from .own_nodes import CALL
 from .packs import forget_kept_models, output_types, packs_in
@@ -24,7 +37,7 @@ MODEL_FILE = re.compile(r"\.(safetensors|sft|gguf|ckpt|pth?|bin)$", re.IGNORECAS
 
 
 @dataclass
-class Reading:
+class PreparedGraph:
     build: Builder
     ends: dict[str, Link]
     """The model, the VAE and, where there is no sampler yet, the CLIP, as far as the graph has them."""
@@ -38,12 +51,12 @@ class Reading:
     notes: list[str] = field(default_factory=list)
 
 
-def read_source(source: Source) -> Reading:
+def read_source(source: Source) -> PreparedGraph:
     forget_kept_models()
     runner = Runner(source.precision)
     if source.workflow is None:
         build = Builder({}, runner, source)
-        reading = Reading(build, {"model": build.model(source.model or catalog.DEFAULT_MODEL)})
+        reading = PreparedGraph(build, {"model": build.model(source.model or catalog.DEFAULT_MODEL)})
     else:
         reading = _read_workflow(Path(source.workflow).expanduser(), runner, source)
     build, graph, ends = reading.build, reading.build.graph, reading.ends
@@ -63,9 +76,9 @@ def read_source(source: Source) -> Reading:
     return reading
 
 
-def _read_workflow(path: Path, runner: Runner, source: Source) -> Reading:
-    as_drawn = read_graph(path)
-    runner.workflow = read_workflow(path) or _outline(as_drawn)
+def _read_workflow(path: Path, runner: Runner, source: Source) -> PreparedGraph:
+    as_drawn, workflow = read_graph_and_workflow(path)
+    runner.workflow = workflow or _outline(as_drawn)
     sampler = choose_sampler(as_drawn, source.sampler, path.name)
     graph, wired = copy.deepcopy(as_drawn), wired_teacher(as_drawn)
     notes = [
@@ -86,7 +99,7 @@ def _read_workflow(path: Path, runner: Runner, source: Source) -> Reading:
     pruning.keep_only(graph, ends)
     build = Builder(graph, runner, source)
     for key in list(graph):
-        _as_here(build, key)
+        _adapt_node(build, key)
     notes += pruning.pass_over(graph, ends)
     found = graph.pop(holder)["inputs"]
     if sampler:
@@ -98,7 +111,7 @@ def _read_workflow(path: Path, runner: Runner, source: Source) -> Reading:
     if packs := packs_in(graph):
         notes.append(f"Custom nodes that run: {', '.join(packs)}.")
     place = place if place and place.node in graph else None
-    return Reading(build, found, sampler, as_drawn, place, list(dict.fromkeys(first + loads)), skipped, notes)
+    return PreparedGraph(build, found, sampler, as_drawn, place, list(dict.fromkeys(first + loads)), skipped, notes)
 
 
 def _outline(graph: Graph) -> dict[str, Any]:
@@ -123,8 +136,8 @@ def _decoding_vae(graph: Graph, sampler: str) -> Link | None:
     return None
 
 
-def _as_here(build: Builder, key: str) -> None:
-    """One picture at a time, with this system's slashes, and a built-in model in the run's precision."""
+def _adapt_node(build: Builder, key: str) -> None:
+    """Sets a batch of one and this system's slashes, and opens a built-in model in the run's precision."""
     node = build.graph[key]
     # A node may hold its files in rows, as a list of LoRAs does.
     for inputs in [node["inputs"], *(row for row in node["inputs"].values() if isinstance(row, dict))]:
@@ -140,7 +153,7 @@ def _as_here(build: Builder, key: str) -> None:
         build.graph[key] = build.graph.pop(model[0])
 
 
-def _require_sound(graph: Graph, runner: Runner, reading: Reading, wanted: list[Link]) -> None:
+def _require_sound(graph: Graph, runner: Runner, reading: PreparedGraph, wanted: list[Link]) -> None:
     """Everything that is wrong, in one message. The nodes that may not run are bypassed to validate the rest."""
     problems = pruning.forbidden(graph, reading.sampler)
     rest = copy.deepcopy(graph) if problems else graph
@@ -150,10 +163,9 @@ def _require_sound(graph: Graph, runner: Runner, reading: Reading, wanted: list[
     found = runner.problems(rest, roots) if roots else []
     found = [each for each in found if not (problems and re.match("Required input|Return type mismatch", each[1]))]
     # The data can supply the first picture, so its file need not be here.
-    if missing := [
-        key for key, _ in found if [key] == reading.pictures[:1] and not is_link(graph[key]["inputs"].get("image"))
-    ]:
-        graph[missing[0]] = picture_node("image")
+    first = next(iter(reading.pictures), "")
+    if first in dict(found) and not is_link(graph[first]["inputs"].get("image")):
+        graph[first] = picture_node("image")
         return _require_sound(graph, runner, reading, wanted)
     pruning.refuse(graph, problems + found + pruning.absent_loras(graph))
     if "vae" not in reading.ends:

@@ -20,11 +20,10 @@ from comfy_execution.utils import get_executing_context
 
 from ...errors import FewStepError
 from ...files import read_metadata, tensor_names
-from ...graph_file import Graph
+from ...graph import Graph, Link, add, label
 from .. import patches
 from ..models.example import Example, picture_part
 from ..models.loading import WHOLE_FILE, compute_dtype
-from .graph import Link, add, label
 from .own_nodes import CALL, TAKE, Call
 from .packs import idle_server, models_in_use, pack_of, wait_for
 
@@ -70,7 +69,7 @@ class Runner:
     def problems(self, graph: Graph, wanted: list[Link]) -> list[Problem]:
         """As the server validates a prompt, which also converts the typed values to their types."""
         takes = [add(graph, TAKE, function="take", value=link)[0] for link in wanted]
-        with self._in_charge(), _quietly("", logging.ERROR):
+        with self._patched(), _quietly("", logging.ERROR):
             is_valid, error, _, by_node = wait_for(execution.validate_prompt("fewstep", graph, takes))
         for key in takes:
             del graph[key]
@@ -108,16 +107,15 @@ class Runner:
                 if pack_of(graph[owner]["class_type"]):
                     made = [output[0] for output in result[0] if output]
                     models_in_use.update(each.model for each in made if _is_model(each))
-                    self.text_encoders.update(
-                        each.cond_stage_model for each in made if hasattr(each, "cond_stage_model")
-                    )
+                    clips = [each for each in made if hasattr(each, "cond_stage_model")]
+                    self.text_encoders.update(clip.cond_stage_model for clip in clips)
             except (Exception, SystemExit) as error:
                 raise _Stop(_blamed(graph, owner, error)) from error
             return result
 
         extra_data = {"extra_pnginfo": {"workflow": self.workflow}}
         try:
-            with self._in_charge(), patches.wrapped(patches.RUN_NODE, watched):
+            with self._patched(), patches.wrapped(patches.RUN_NODE, watched):
                 wait_for(self.executor.execute_async(graph, "fewstep", extra_data, [key]))
         except _Stop as stop:
             if isinstance(stop.args[0], Exception):
@@ -128,7 +126,7 @@ class Runner:
         raise FewStepError(f"{label(graph, key)} never reached ComfyUI's sampler. {reason}", node=key)
 
     @contextmanager
-    def _in_charge(self) -> Iterator[None]:
+    def _patched(self) -> Iterator[None]:
         def find_file(find: Any, kind: str, name: str) -> str | None:
             path = name if name in self.typed_files.get(kind, ()) else find(kind, name)
             if path and get_executing_context():
@@ -192,7 +190,7 @@ def _is_model(value: Any) -> bool:
 
 
 def _options(patcher: Any) -> dict[str, Any]:
-    """In a form that a clone's copy compares equal in."""
+    """A model's patches as text, without memory addresses, so that those of a clone compare equal."""
     options = patcher.model_options | patcher.model_options["transformer_options"] | patcher.wrappers
     options |= dict.fromkeys(patcher.object_patches.keys() - {"model_sampling"}, "replaced")
     return {name: re.sub("0x[0-9a-fA-F]+", "", str(value)) for name, value in options.items()}
@@ -206,13 +204,9 @@ def _added_loras(before: dict[str, Any], after: Any, files: dict[str, Path], inp
     if is_readable and '"shortcut"' in read_metadata(path).get("fewstep", ""):
         raise FewStepError(f"{names} is a Shortcut adapter, which is no plain LoRA. Take it out of the teacher.")
     for key, (_, change, _, window, _) in added:
-        if (
-            getattr(change, "name", None) == "lora"
-            and not window
-            and not any(p is not None for p in change.weights[3:])
-        ):
-            up, down = change.weights[:2]
-            if key in shapes and len(up) * down[0].numel() != shapes[key].numel():
+        if getattr(change, "name", None) == "lora" and key in shapes and not window:
+            up, down, _alpha, *extras = change.weights
+            if all(extra is None for extra in extras) and len(up) * down[0].numel() != shapes[key].numel():
                 raise FewStepError(f"{names} was made for a model of another size. Take it out of the teacher.")
     is_for_model = "model" in inputs and "clip" not in inputs
     is_for_model = is_for_model or (is_readable and any(map(MODEL_KEY.match, tensor_names(path))))
@@ -225,7 +219,7 @@ def _added_loras(before: dict[str, Any], after: Any, files: dict[str, Path], inp
 def _blamed(graph: Graph, key: str, error: BaseException) -> Exception:
     if isinstance(error, torch.OutOfMemoryError | MemoryError):
         return error
-    if isinstance(error, FewStepError) and key.startswith("fewstep"):
+    if isinstance(error, FewStepError) and key.startswith("fewstep"):  # The user's graph has no such node.
         return error
     cause = str(error) if isinstance(error, FewStepError) else f"it failed ({type(error).__name__}: {error})."
     return FewStepError(f"{label(graph, key)}: {cause}", node=key)

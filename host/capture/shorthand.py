@@ -9,12 +9,11 @@ import torch
 
 from ...errors import FewStepError
 from ...files import tensor_names
-from ...graph_file import Graph
+from ...graph import Graph, Link, add, links, output
 from ..models.families import Family, family_of
 from ..models.loading import built_in, find_file, is_checkpoint, is_gguf
 from ..models.model_schedule import own_shift, shifted
 from .choice import is_sampler
-from .graph import Link, add, links, output
 from .packs import input_type, load_nodes, node_class, output_types
 from .runner import TEXT_KEYS, Runner
 
@@ -25,6 +24,7 @@ CLIP_LOADERS = ("CLIPLoader", "DualCLIPLoader", "TripleCLIPLoader", "QuadrupleCL
 class Source:
     """What the user says of the teacher, by the config's names. None leaves it to the graph or the family."""
 
+    method: str = "shortcut"
     model: str | None = None
     workflow: str | None = None
     sampler: str | None = None
@@ -114,26 +114,6 @@ class Builder:
 
     def vae(self) -> Link:
         return self.node("VAELoader", vae_name=self.file("vae", str(self.source.vae), "vae"))
-
-    def text_to_image(self, model: Link, clip: Link, vae: Link, family: Family) -> str:
-        """Returns the sampler."""
-        positive = self.node("CLIPTextEncode", clip=clip, text="")
-        if family.system_prompt:
-            positive = self.node("CLIPTextEncodeLumina2", clip=clip, system_prompt=family.system_prompt, user_prompt="")
-        if family.embeds_guidance:
-            positive = self.node("FluxGuidance", conditioning=positive, guidance=family.usual_guidance)
-        negative = self.node("CLIPTextEncode", clip=clip, text=self.source.negative_prompt or "")
-        latent = self.empty_latent(model, vae, family.resolution, family.resolution, family.frames)
-        cfg = 1.0 if family.embeds_guidance else family.usual_guidance
-        settings = {
-            "steps": family.steps,
-            "cfg": cfg,
-            "sampler_name": family.sampler,
-            "scheduler": family.scheduler,
-            "denoise": 1.0,
-        }
-        inputs = {"model": model, "positive": positive, "negative": negative, "latent_image": latent}
-        return self.node("KSampler", seed=0, **inputs, **settings)[0]
 
     def empty_latent(self, model: Link, vae: Link, width: int | Link, height: int | Link, length: int) -> Link:
         size = {"width": width, "height": height, "length": length}

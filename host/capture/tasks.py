@@ -5,9 +5,9 @@ from typing import Any
 from torch import Tensor
 
 from ...errors import FewStepError
+from ...graph import Link, add, feeding, output
 from ..models.families import Family
 from .choice import guider_of
-from .graph import Link, add, feeding, output
 from .input_images import picture_node
 from .own_nodes import CALL
 from .shorthand import Builder
@@ -23,9 +23,8 @@ UNETS = {
 
 def extra_channels(model: Any) -> int:
     config = model.model_config.unet_config
-    return (
-        config["in_channels"] - config["out_channels"] if "model_channels" in config and "context_dim" in config else 0
-    )
+    is_unet = "model_channels" in config and "context_dim" in config
+    return config["in_channels"] - config["out_channels"] if is_unet else 0
 
 
 def require_task_fits(model: Any, family: Family, task: str) -> None:
@@ -58,9 +57,8 @@ def add_task(build: Builder, sampler: str, model: Any, family: Family, task: str
         settings = {"scale_ratio": 4.0, "noise_augmentation": 0.0}
         sampling["latent_image"] = condition("SD_4XUpscale_Conditioning", images=picture("lowres"), **settings)
     elif task in ("canny", "depth"):
-        control = node(
-            "ControlNetLoader", control_net_name=build.file("control", str(build.source.control), "controlnet")
-        )
+        path = build.file("control", str(build.source.control), "controlnet")
+        control = node("ControlNetLoader", control_net_name=path)
         window = {"strength": 1.0, "start_percent": 0.0, "end_percent": 1.0}
         condition("ControlNetApplyAdvanced", control_net=control, image=picture("control"), vae=vae, **window)
     elif task == "edit":

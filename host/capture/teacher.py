@@ -6,6 +6,7 @@ import math
 import zlib
 from collections import Counter
 from dataclasses import replace
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -15,9 +16,9 @@ import folder_paths
 from torch import Tensor
 
 from ...errors import FewStepError
-from ...graph_file import Graph
+from ...graph import Graph, digest, feeding, is_link, label, upstream
 from ...prompt_text import LORA_TAG
-from ..models.example import GUIDER_PATCHES, Example, picture_part
+from ..models.example import GUIDER_PATCHES, Example, picture_part, state_resetter
 from ..models.families import Family, family_of
 from ..models.loading import find_file, quick_digest, unload_from_card
 from ..models.model_schedule import shift_between
@@ -25,11 +26,10 @@ from ..models.paper import PaperModel, at_finest_steps
 from .accelerators import choices, is_few_step, unaccelerated, was_skipped
 from .choice import guider_of
 from .completing import complete, is_sized
-from .graph import digest, feeding, is_link, label, upstream
 from .input_images import FUNCTION, Pictures, PictureSource
 from .own_nodes import CALL
 from .prompt_inputs import Place, choose_prompt, probe, require_readable_prompt, require_steady_prompt
-from .reading import Reading, read_source
+from .reading import PreparedGraph, read_source
 from .sampler import RolloutSampler, choose_rollout_sampler
 from .shorthand import Source
 
@@ -58,7 +58,7 @@ class Teacher:
         self.family: Family = family or family_of(self.patcher)
         self._find_prompts(reading)
         self._settle_accelerators(reading.skipped)
-        self.size = self._own_size()
+        self.size, self.reset_patches = self._own_size(), state_resetter(self.own.guider.model_options)
         self.files = dict(self._runner.files)
         self.patch_nodes = {key: names for key, names in self._runner.patches.items() if names and key in self.graph}
 
@@ -72,28 +72,27 @@ class Teacher:
 
     @property
     def shift(self) -> float | None:
-        """In its schedule's own units, as adapters and saves hold it. None where nothing changes the model's own."""
+        """The shift that the graph or the key sets, as adapters record it. None if the model keeps its own."""
         return shift_between(self.patcher.model.model_sampling, self.own.sampling)
 
     @property
     def is_distilled(self) -> bool:
         return is_few_step(self.own) if self.source.distilled is None else self.source.distilled
 
-    def rollout_sampler(self, method: str) -> RolloutSampler:
-        return choose_rollout_sampler(self.own, self.is_distilled, can_learn_noise=method == "flash")
+    @cached_property
+    def rollout_sampler(self) -> RolloutSampler:
+        return choose_rollout_sampler(self.own, self.is_distilled, can_learn_noise=self.source.method == "flash")
 
     @property
     def distilled(self) -> dict[str, str]:
         """The guider patches that a student learns, and the classes of the nodes that set each."""
-        nodes = self.patch_nodes.items()
-        setters = {
-            name: [self.graph[key]["class_type"] for key, own in nodes if name in own] for name in GUIDER_PATCHES
-        }
-        return {name: ", ".join(kinds) for name, kinds in setters.items() if self.own.guider.model_options.get(name)}
+        nodes, options = self.patch_nodes.items(), self.own.guider.model_options
+        names = [name for name in GUIDER_PATCHES if options.get(name)]
+        return {name: ", ".join(self.graph[key]["class_type"] for key, own in nodes if name in own) for name in names}
 
     @property
     def own_prompt(self) -> str:
-        """The longest, where one node has a text for each of several encoders."""
+        """The graph's prompt. Where a node has a text for each of several encoders, the longest."""
         texts = (" ".join(place.read(self.graph).split()) for place in self.prompt_inputs)
         return max(texts, key=len, default="")
 
@@ -165,26 +164,29 @@ class Teacher:
 
     def _capture(self, graph: Graph) -> Example:
         example = self._runner.example(graph, self.sampler)
-        function = getattr(getattr(example.sampler, "sampler_function", None), "__name__", "")
-        count = len(picture_part(example.latent))
-        problems = {
-            "it takes no step. Raise its denoise or steps": len(example.sigmas) < 2,
-            "its cfg is not from 1 to 30": not 1 <= example.cfg <= 30,
-            "the guidance in its prompt is not from 1 to 30. Change it there, or set guidance": not (
-                self.source.guidance or 1 <= (example.embedded_guidance or 1) <= 30
-            ),
-            f"it gets {count} latents at once. Set skip to the node that makes the batch": count > 1,
-            "it has no positive prompt": "positive" not in example.guider.original_conds,
-            "it draws a video piece by piece, which no adapter can shorten": "ar_video" in function,
-        }
-        if found := [text for text, applies in problems.items() if applies]:
-            raise FewStepError(f"{label(graph, self.sampler)}: {'; '.join(found)}.", node=self.sampler)
+        if problem := self._problem_with(example):
+            raise FewStepError(f"{label(graph, self.sampler)}: {problem}.", node=self.sampler)
         if isinstance(example.guider.model_patcher.model, PaperModel):
             example = at_finest_steps(example)
         elif self._is_unaccelerated:
             example = unaccelerated(example, self.family)
         low, high = self.source.guidance or (0, math.inf)
         return example if low <= example.guidance <= high else example.at_guidance((low + high) / 2)
+
+    def _problem_with(self, example: Example) -> str | None:
+        if len(example.sigmas) < 2:
+            return "it takes no step. Raise its denoise or steps"
+        if "positive" not in example.guider.original_conds:
+            return "it has no positive prompt"
+        if not 1 <= example.cfg <= 30:
+            return "its cfg is not from 1 to 30"
+        if not self.source.guidance and not 1 <= (example.embedded_guidance or 1) <= 30:
+            return "the guidance in its prompt is not from 1 to 30. Change it there, or set guidance"
+        if (count := len(picture_part(example.latent))) > 1:
+            return f"it gets {count} latents at once. Set skip to the node that makes the batch"
+        if "ar_video" in str(getattr(example.sampler, "sampler_function", "")):
+            return "it draws a video piece by piece, which no adapter can shorten"
+        return None
 
     def _resized(self, example: Example, size: Size) -> Example:
         """For a graph whose size could not be set, because no input is named width or the model reads it too."""
@@ -193,7 +195,7 @@ class Teacher:
         width, height = (side // self.vae.spacial_compression_encode() for side in size)
         return replace(example, latent=example.latent.new_zeros(*example.latent.shape[:-2], height, width))
 
-    def _find_prompts(self, reading: Reading) -> None:
+    def _find_prompts(self, reading: PreparedGraph) -> None:
         negative = self.source.negative_prompt if reading.sampler else None
         self.prompt_inputs: list[Place] = []
         self.negative_prompt = self.source.negative_prompt or ""

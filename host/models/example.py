@@ -1,11 +1,13 @@
 """What ComfyUI hands to a sampler for one prompt or picture."""
 
 import copy
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any
 
 import comfy.model_patcher
+import comfy.sample
 import comfy.samplers
 import torch
 from torch import Tensor
@@ -47,13 +49,13 @@ class Example:
 
     @property
     def levels(self) -> Tensor:
-        """Those of its sampler's steps."""
+        """The noise levels of its sampler's steps."""
         schedule = self.schedule
         return schedule.path_of(self.sigmas).clamp(max=schedule.levels[-1])
 
     @property
     def span(self) -> list[float]:
-        """The positions at which it starts and stops."""
+        """Where on the schedule sampling starts and stops: 1 is the top, and 0 the finished picture."""
         return self.schedule.position(self.levels[[0, -1]]).tolist()
 
     @property
@@ -77,6 +79,14 @@ class Example:
         """What a student's slider stands for. 1 if the guider has several scales, which then stay as they are."""
         return self.embedded_guidance or (self.guider.cfg if self.has_one_scale else 1.0)
 
+    def noise(self, seed: int) -> Any:
+        return comfy.sample.prepare_noise(self.latent, seed) * self.adds_noise
+
+    @torch.no_grad()
+    def sample(self, noise: Any, seed: int) -> Any:
+        """The finished latent, by ComfyUI's own sampling. Some samplers write to their sigmas."""
+        return self.guider.sample(noise, self.latent, self.sampler, self.sigmas.clone(), self.mask, None, True, seed)
+
     def at_guidance(self, guidance: float) -> "Example":
         guider = copy.copy(self.guider)
         if self.embedded_guidance is not None:
@@ -93,7 +103,7 @@ class Example:
         return replace(self, guider=guider)
 
     def unguided(self, patcher: Any) -> "Example":
-        """As a student gets it: every input, and none of the guider's work, which it has learnt."""
+        """The inputs for a student: no negative prompt, cfg or guidance patches, since it has learnt those."""
         patcher = patcher.clone()
         patcher.model_options = comfy.model_patcher.create_model_options_clone(self.guider.model_options)
         for name in (*GUIDER_PATCHES, "disable_cfg1_optimization"):
@@ -101,6 +111,22 @@ class Example:
         guider = comfy.samplers.CFGGuider(patcher)
         guider.original_conds = {"positive": self.guider.original_conds["positive"]}
         return replace(self, guider=guider)
+
+
+def state_resetter(options: dict[str, Any]) -> Callable[[], None]:
+    """Returns a function that puts the guidance patches' variables, such as APG's momentum, back as they are now."""
+    values = [options.get(name) for name in GUIDER_PATCHES]
+    patches = [patch for value in values for patch in (value if isinstance(value, list) else [value])]
+    saved = []
+    for cell in (cell for patch in patches for cell in getattr(patch, "__closure__", None) or ()):
+        with suppress(ValueError):  # The variable was never assigned.
+            saved.append((cell, cell.cell_contents))
+
+    def reset() -> None:
+        for cell, value in saved:
+            cell.cell_contents = value
+
+    return reset
 
 
 def picture_part(latent: Any) -> Tensor:

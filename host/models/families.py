@@ -5,9 +5,13 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
+from ...graph import Graph, Link, add
 from ..bootstrap import PACK
 from ..builtin.catalog import FAMILY_ROWS
 from .step_hook import takes_guidance
+
+# The words by which other trainers' few-step LoRAs are known, and the sampler that each kind is meant for.
+ACCELERATORS = {"lightning|lightx2v|turbo|pcm": "euler", "hyper|tcd": "ddim", r"lcm|dmd|distil|flash|\d.?step": "lcm"}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -60,6 +64,19 @@ class Family:
         """Two prompts that the model can read, for finding which text of a graph is its prompt."""
         return self.prompts.read_text().splitlines()[:2] if self.prompts else ["a fox", "a boat"]
 
+    def add_text_to_image(self, graph: Graph, model: Link, clip: Link, latent: Link, negative: str = "") -> str:
+        """Adds the text nodes and the KSampler of this family's usual graph. Returns the sampler's id."""
+        if self.system_prompt:
+            positive = add(graph, "CLIPTextEncodeLumina2", clip=clip, system_prompt=self.system_prompt, user_prompt="")
+        else:
+            positive = add(graph, "CLIPTextEncode", clip=clip, text="")
+        if self.embeds_guidance:
+            positive = add(graph, "FluxGuidance", conditioning=positive, guidance=self.usual_guidance)
+        prompts = {"positive": positive, "negative": add(graph, "CLIPTextEncode", clip=clip, text=negative)}
+        cfg = 1.0 if self.embeds_guidance else self.usual_guidance
+        settings = {"steps": self.steps, "cfg": cfg, "sampler_name": self.sampler, "scheduler": self.scheduler}
+        return add(graph, "KSampler", model=model, latent_image=latent, seed=0, denoise=1.0, **prompts, **settings)[0]
+
 
 def _row(name: str, configs: str, clip_type: str | None, slider: tuple[float, float, float], **more: Any) -> Family:
     """`slider` is the lowest, the usual and the highest guidance."""
@@ -100,6 +117,11 @@ FAMILIES = (
     _row("Shortcut paper faces", "ShortcutPaperFaces", None, (1, 1, 1), **_PAPER, takes_prompts=False),
     *(Family(**row) for row in FAMILY_ROWS),
 )
+
+
+def accelerator_sampler(file_name: str) -> str | None:
+    """None unless the name is that of a few-step LoRA."""
+    return next((name for words, name in ACCELERATORS.items() if re.search(words, file_name, re.IGNORECASE)), None)
 
 
 def family_of(patcher: Any, file_name: str = "") -> Family:

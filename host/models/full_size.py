@@ -14,7 +14,8 @@ from comfy.ldm.models.autoencoder import AutoencoderKL
 
 import nodes as stock
 
-from ...graph_file import Graph
+from ...graph import Graph
+from .families import Family
 
 SDXL = {
     "image_size": 32, "in_channels": 4, "out_channels": 4, "use_spatial_transformer": True, "legacy": False,
@@ -80,11 +81,8 @@ class RandomWeights:
         vae = AutoencoderKL(ddconfig=VAE | {"z_channels": channels}, embed_dim=channels)
         randomise(model.diffusion_model)
         randomise(vae)
-        return (
-            comfy.model_patcher.ModelPatcher(model, device, torch.device("cpu")),
-            self,
-            comfy.sd.VAE(vae.state_dict()),
-        )
+        patcher = comfy.model_patcher.ModelPatcher(model, device, torch.device("cpu"))
+        return patcher, self, comfy.sd.VAE(vae.state_dict())
 
     def tokenize(self, text: str) -> int:
         return zlib.crc32(text.encode())
@@ -99,19 +97,11 @@ def full_size_graph(name: str, fp8: bool = False) -> Graph:
     """An ordinary text-to-image graph."""
     stock.NODE_CLASS_MAPPINGS["RandomWeights"] = RandomWeights
     side, cfg = MODELS[name].side, MODELS[name].cfg
-    sampling = {"seed": 0, "steps": 20, "cfg": cfg, "sampler_name": "euler", "scheduler": "simple", "denoise": 1.0}
-    sampling |= {"model": ["model", 0]} | {key: [key, 0] for key in ("positive", "negative", "latent_image")}
-    nodes: dict[str, tuple[str, Any]] = {
-        "model": ("RandomWeights", {"name": name, "fp8": fp8}),
-        "positive": ("CLIPTextEncode", {"clip": ["model", 1], "text": "a fox"}),
-        "negative": ("CLIPTextEncode", {"clip": ["model", 1], "text": ""}),
-        "latent_image": ("EmptyLatentImage", {"width": side, "height": side, "batch_size": 1}),
-        "sampler": ("KSampler", sampling),
-        "decoder": ("VAEDecode", {"samples": ["sampler", 0], "vae": ["model", 2]}),
+    graph: Graph = {
+        "model": {"class_type": "RandomWeights", "inputs": {"name": name, "fp8": fp8}},
+        "latent_image": {"class_type": "EmptyLatentImage", "inputs": {"width": side, "height": side, "batch_size": 1}},
+        "decoder": {"class_type": "VAEDecode", "inputs": {"samples": ["sampler", 0], "vae": ["model", 2]}},
     }
-    if cfg == 1:
-        nodes |= {
-            "text": nodes["positive"],
-            "positive": ("FluxGuidance", {"conditioning": ["text", 0], "guidance": 3.5}),
-        }
-    return {key: {"class_type": kind, "inputs": inputs} for key, (kind, inputs) in nodes.items()}
+    usual = Family(name=name, steps=20, embeds_guidance=cfg == 1, usual_guidance=3.5 if cfg == 1 else cfg)
+    graph["sampler"] = graph.pop(usual.add_text_to_image(graph, ["model", 0], ["model", 1], ["latent_image", 0]))
+    return graph

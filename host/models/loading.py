@@ -14,6 +14,7 @@ from ...files import read_metadata, tensor_names
 from ..builtin import catalog
 
 SHARD = re.compile(r"\d{5}-of-(?!00001)\d{5}")
+SAFETENSORS = (".safetensors", ".sft")
 WHOLE_FILE = "Use the release for ComfyUI, which is one file."
 DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
 ALL_BYTES = 1e30
@@ -35,7 +36,7 @@ def is_checkpoint(path: Path) -> bool:
 def find_file(key: str, name: str, *kinds: str) -> Path:
     """A path as typed, or a name in one of ComfyUI's model folders."""
     found = [Path(name).expanduser()]
-    # On Windows a drive would outrank the folder.
+    # On Windows, joining a name that has a drive letter would leave the folder.
     for kind in () if ":" in name else kinds:
         found.append(Path(folder_paths.get_full_path(kind, name.replace("\\", "/")) or ""))
     if not (path := next(filter(os.path.isfile, found), None)):
@@ -43,7 +44,7 @@ def find_file(key: str, name: str, *kinds: str) -> Path:
             f"{key}: {name} is not a file, nor in ComfyUI's models/{' or models/'.join(kinds)}.", key=key
         )
     if not (is_gguf(path) and key in ("model", "text_encoder")):
-        if path.suffix.lower() not in (".safetensors", ".sft"):
+        if path.suffix.lower() not in SAFETENSORS:
             raise FewStepError(f"{key}: {path.name} is not a .safetensors file. Pickled formats are never opened.")
         if SHARD.search(path.name):
             raise FewStepError(f"{key}: {path.name} is incomplete: it is one shard of several. {WHOLE_FILE}")
@@ -52,7 +53,7 @@ def find_file(key: str, name: str, *kinds: str) -> Path:
 
 
 def quick_digest(path: Path) -> str:
-    """Of stretches from all over a file, since a model is gigabytes. A fine-tune differs in nearly every one."""
+    """Hashes parts from all over a file, since a model is gigabytes. A fine-tune differs in nearly every part."""
     size = path.stat().st_size
     digest = hashlib.sha256(str(size).encode())
     with path.open("rb") as file:

@@ -106,7 +106,7 @@ class PaperModel(comfy.model_base.BaseModel):
 
 
 class PaperClip(StandInClip):
-    """Encodes a class as a one-hot vector, and the empty prompt as zeros. A model of one class never heard it."""
+    """Encodes a class as a one-hot vector, and the empty prompt as zeros. A model of one class takes no prompt."""
 
     def __init__(self, classes: int) -> None:
         super().__init__()
@@ -171,13 +171,9 @@ def without_step_input(patcher: Any) -> Any:
 def at_finest_steps(example: Example) -> Example:
     """The 128-step model is the teacher. A graph with fewer steps has the authors' guidance built into its jumps."""
     example, (first, last) = example.on(without_step_input(example.guider.model_patcher)), example.sigmas[[0, -1]]
-    sigmas, conds = (
-        torch.linspace(first, last, round(float(first - last) * FINEST_STEPS) + 1),
-        example.guider.original_conds,
-    )
-    if len(example.sigmas) < len(sigmas) and not isinstance(
-        example.guider.model_patcher.model.model_config, ShortcutPaperFaces
-    ):
-        no_class = comfy.sampler_helpers.convert_cond([[torch.zeros_like(conds["positive"][0]["cross_attn"]), {}]])
-        example.guider.original_conds, example.guider.cfg = conds | {"negative": no_class}, GUIDANCE
+    guider, sigmas = example.guider, torch.linspace(first, last, round(float(first - last) * FINEST_STEPS) + 1)
+    if len(example.sigmas) < len(sigmas) and type(guider.model_patcher.model.model_config) is ShortcutPaper:
+        no_class = torch.zeros_like(guider.original_conds["positive"][0]["cross_attn"])
+        negative = comfy.sampler_helpers.convert_cond([[no_class, {}]])
+        guider.original_conds, guider.cfg = guider.original_conds | {"negative": negative}, GUIDANCE
     return replace(example, sampler=comfy.samplers.sampler_object("euler"), sigmas=sigmas)

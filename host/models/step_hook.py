@@ -12,6 +12,12 @@ from torch import Tensor, nn
 STUDENT_KEY = "fewstep"
 # With reference pictures these embed timestep zero in extra rows, after the pictures' own.
 REFERENCE_EMBEDDERS = ("time_in", "time_text_embed")
+# Adapters of formats 1 and 2 do not record their embedder. It is the first of these that the model has.
+USUAL_EMBEDDERS = ("t_embedder", "time_embed", "distilled_guidance_layer", "time_embedding", *REFERENCE_EMBEDDERS)
+
+
+def usual_embedder(diffusion_model: nn.Module) -> str:
+    return next((name for name in USUAL_EMBEDDERS if getattr(diffusion_model, name, None) is not None), "t_embedder")
 
 
 def takes_guidance(model: Any) -> bool:

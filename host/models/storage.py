@@ -22,14 +22,12 @@ def needs_fp8(network: torch.nn.Module, device: torch.device) -> bool:
     """Only where its weights would not fit the card as they are. Apple's GPU has no fp8."""
     if device.type in ("cpu", "mps") or storage_format(network) not in ("bfloat16", "float16", "float32"):
         return False
-    count, size = (sum(map(measure, network.parameters())) for measure in (torch.numel, lambda weight: weight.nbytes))
-    return count >= LEAST_PARAMETERS_FOR_FP8 and size > SHARE_FOR_WEIGHTS * comfy.model_management.get_total_memory(
-        device
-    )
+    weights, room = list(network.parameters()), SHARE_FOR_WEIGHTS * comfy.model_management.get_total_memory(device)
+    return sum(map(torch.numel, weights)) >= LEAST_PARAMETERS_FOR_FP8 and sum(each.nbytes for each in weights) > room
 
 
 def storage_format(network: torch.nn.Module) -> str:
-    """That of most of its weights, such as bfloat16, scaled fp8 or GGUF."""
+    """The format of most of its weights, such as bfloat16, scaled fp8 or GGUF."""
     counts: Counter[str] = Counter()
     for layer in network.modules():
         if isinstance(weight := getattr(layer, "weight", None), Tensor):

@@ -11,13 +11,26 @@ import torch
 from torch import Tensor, nn
 from torch.autograd.graph import saved_tensors_hooks
 
-from .backprop import Kept
 from .offload import Offloader
 from .roles import LoraRoles, WholeModel
 
 
+class Kept:
+    """A tensor that the backward pass needs. Many models add in place to one that a layer has just saved."""
+
+    def __init__(self, tensor: Tensor, copies: bool = True) -> None:
+        self.value = tensor.detach().clone() if copies and tensor.requires_grad else tensor.detach()
+        # A private name: how often it has been written to. Torch itself does not check what hooks save.
+        self.version = self.value._version
+
+    def tensor(self) -> Tensor:
+        if self.value._version != self.version:
+            raise RuntimeError("A tensor that the backward pass needs was overwritten.")
+        return self.value
+
+
 def _snapshot(value: Any, copies: Callable[[Tensor], bool]) -> Any:
-    """Of the options, which later blocks write to, and of the tensors that `copies` picks."""
+    """Copies dicts and lists, which later blocks write to, and the tensors that `copies` picks."""
     if type(value) is dict:
         return {name: _snapshot(part, copies) for name, part in value.items()}
     if type(value) in (list, tuple):
@@ -38,15 +51,18 @@ def _own_caches(args: Sequence[Any], kwargs: dict[str, Any]) -> tuple[list[Any],
 
 
 def recomputed(compute: Callable[[], Any], copies: bool) -> Any:
-    """Saves nothing now. Torch's own checkpoint misses what a block overwrites after saving it."""
+    """Gradient checkpointing. Torch's own gives wrong gradients when a block overwrites a tensor that it saved."""
     kept: dict[int, Kept] = {}
     numbers = count()
+
+    def keep(tensor: Tensor) -> None:
+        kept[len(kept)] = Kept(tensor, copies)
 
     def unpack(number: int) -> Tensor:
         if number not in kept:
             kept.clear()
-            keep = saved_tensors_hooks(lambda tensor: kept.setdefault(len(kept), Kept(tensor, copies)) and 0, _unused)
-            with torch.enable_grad(), keep:
+            # This second graph is never differentiated, so it needs nothing unpacked.
+            with torch.enable_grad(), saved_tensors_hooks(keep, lambda nothing: nothing):
                 compute()
             if len(kept) != saved:
                 raise RuntimeError("A block did something else when it was recomputed.")
@@ -58,12 +74,8 @@ def recomputed(compute: Callable[[], Any], copies: bool) -> Any:
     return result
 
 
-def _unused(_: Any) -> Tensor:
-    raise AssertionError("The recomputation's own graph is never differentiated.")
-
-
 class BlockRunner:
-    """Takes over each block's `forward`, and its like. Hooks on a block stay outside, and fire once."""
+    """Wraps each block's `forward` methods. Hooks on a block stay outside, so a recomputation does not fire them."""
 
     def __init__(
         self, blocks: Sequence[nn.Module], roles: LoraRoles | WholeModel, offloader: Offloader, copies: bool

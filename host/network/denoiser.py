@@ -30,8 +30,7 @@ from ..models.example import Example, decoded
 from ..models.loading import unload_from_card
 from ..models.model_schedule import placement_for, schedule_of
 from ..models.step_hook import adding_to_timestep
-from .backprop import Kept, keep_rotary_positions_exact
-from .blocks import BlockRunner
+from .blocks import BlockRunner, Kept
 from .offload import Offloader
 from .quantised import replace_quantised_layers, store_in_fp8
 from .recording import record_sampling, resampled_sigmas
@@ -51,14 +50,14 @@ class ComfyDenoiser:
     ) -> None:
         """The model is surveyed on `example`."""
         self.patcher, self.model, self.device, self.dtype = teacher.patcher, teacher.patcher.model, device, dtype
-        self.sampler, family = teacher.rollout_sampler(config.method), teacher.family
+        self.sampler, family = teacher.rollout_sampler, teacher.family
         self.path = TeacherPath(teacher.levels, teacher.is_distilled, self.sampler.adds_noise)
         self.schedule, self._vae = schedule_of(self.model.model_sampling), teacher.vae
         is_fitted, counts = config.objective.fits_placement, config.objective.counts
         self.placement = placement_for(self.model.model_sampling, config.method, counts) if is_fitted else Placement()
         self.before_call: Callable[[], None] = lambda: None
         """Called before each pass through the model, where it may raise to abandon the work in hand."""
-        plain = is_plain(teacher.own)
+        plain, self._reset_patches = is_plain(teacher.own), teacher.reset_patches
         self.uses_guider = not plain and config.method != "flow" and not config.from_scratch
         self.takes_guidance = self.uses_guider or family.embeds_guidance
         self._shares_passes, self._copies = plain and family.batches, family.adds_in_place or not plain
@@ -73,7 +72,10 @@ class ComfyDenoiser:
         if config.fp8_base:
             store_in_fp8(blocks, device)
         if self.autocasts:
-            keep_rotary_positions_exact(network, device)
+            # Autocast would round rotary positions to bf16, which holds only every second integer past 256.
+            for module in network.modules():
+                if type(module).__name__ == "EmbedND":
+                    module.forward = torch.autocast(device.type, enabled=False)(module.forward)
         trained: list[Role] = ["student", "critic"] if config.objective.trains_critic else ["student"]
         self.offloader = Offloader(self.model, [] if config.from_scratch else blocks, device)
         beside = len(trained) * _adapter_bytes(network, config.rank)
@@ -125,8 +127,9 @@ class ComfyDenoiser:
             first, latent = group[0], to_device(torch.cat([row.latent for row in group]), self.device)
             self.model.current_patcher, self.model.latent_shapes = self.patcher, first.shapes
             guider, own_noise = first.guided(guidance, group[1:]), noise[rows] * first.example.adds_noise
-            guider.outer_predict_noise = partial(self._interruptible, guider.outer_predict_noise)
-            path = record_sampling(first, guider, self.sampler.sampler, sigmas, own_noise, latent, seed, self.schedule)
+            self._reset_patches()
+            sampler = self.sampler.sampler
+            path = record_sampling(first, guider, sampler, sigmas, own_noise, latent, seed, self.before_call)
             return [path.states.transpose(0, 1), path.predictions.transpose(0, 1)]
 
         states, predictions = _by_signature(run, conditions, [row.guided_signature for row in conditions])
@@ -179,10 +182,6 @@ class ComfyDenoiser:
 
         return _by_signature(run, conditions)
 
-    def _interruptible(self, call: Callable[..., Tensor], *args: Any, **kwargs: Any) -> Tensor:
-        self.before_call()
-        return call(*args, **kwargs)
-
     def _survey_pass(self, row: Row, late: bool, noisy: bool) -> None:
         x = Stream("survey").normal(tuple(row.latent.shape), self.device) * noisy
         level = torch.lerp(self.path.levels[0], self.path.levels[-1], 0.6 if late else 0.3)[None]
@@ -204,6 +203,7 @@ class ComfyDenoiser:
         first = group[0]
         self.model.current_patcher, self.model.latent_shapes = self.patcher, first.shapes
         is_guided = role == "teacher" and self.uses_guider and guidance is not None
+        self._reset_patches()
         denoise = first.guided(float(guidance)) if is_guided else Unguided(group, guidance)  # type: ignore[arg-type]
         options = comfy.model_patcher.create_model_options_clone(first.options)
         if call_level is not None and not torch.equal(call_level, level):
@@ -224,14 +224,14 @@ class ComfyDenoiser:
             return first.masked(denoise, scaled, to_device(self.schedule.to_sigma(level), self.device), noise, options)
 
     def _with_step(self, offset: Tensor, call: Any, *args: Any, **inputs: Any) -> Any:
-        """As in sampling, a ControlNet that borrows the model's embedder does not hear the step."""
+        """As in sampling, a ControlNet that borrows the model's embedder does not get the step size."""
         with adding_to_timestep(self.model.diffusion_model, str(self.survey.embedder), offset):
             return call(*args, **inputs)
 
     def _lowered(
         self, level: Tensor, lower: Tensor, call: Any, x: Tensor, sigma: Tensor, *args: Any, **inputs: Any
     ) -> Any:
-        """As in sampling, only the model is called lower: a ControlNet sees the true level."""
+        """Calls the model at a lower noise level than the true one, which a ControlNet still gets, as in sampling."""
         x, lower_sigma = lowered_call(self.schedule, x, level, lower)
         return call(x, lower_sigma.expand_as(sigma), *args, **inputs)
 
@@ -245,7 +245,7 @@ def _plain_attention(_usual: Any, *args: Any, **kwargs: Any) -> Tensor:
 
 
 def _adapter_bytes(network: nn.Module, rank: int) -> int:
-    """At most, with its gradients and its optimiser's momentum, all in fp32."""
+    """An upper bound for one LoRA, with its gradients and its optimiser's momentum, all in fp32."""
     shapes = [weight.shape for weight in network.parameters() if len(weight.shape) > 1]
     return 3 * 4 * rank * sum(shape[0] + shape[1:].numel() for shape in shapes)
 

@@ -43,7 +43,7 @@ def _write(slots: Sequence[Slot], weights: Sequence[Tensor | None]) -> None:
 
 
 def _parts(weight: Any) -> list[Tensor]:
-    """The plain tensors that hold a weight. A quantised one's own transfers wait, and GGUF's cannot be pinned."""
+    """The plain tensors inside a weight. Only those can be pinned, and copied without waiting."""
     if isinstance(weight, QuantizedTensor):
         return [getattr(weight, name) for name in weight.__tensor_flatten__()[0]]
     return [weight.as_subclass(Tensor)]
@@ -61,7 +61,7 @@ def _made_of(parts: list[Tensor], like: Any) -> Any:
 
 
 def _pin(part: Tensor) -> bool:
-    """In place: torch's own pinning would copy it, and round its size up to a power of two."""
+    """Pins it in place. Torch's own pinning would copy it, and round its size up to a power of two."""
     memory = comfy.model_management
     # Newer ComfyUI keeps to its cap only by unpinning its own models.
     room = memory.MAX_PINNED_MEMORY - memory.TOTAL_PINNED_MEMORY
@@ -89,7 +89,7 @@ class Offloader:
             weakref.finalize(self, _unpin, pinned).atexit = False
 
     def least_share(self, beside: int) -> float:
-        """The least with which the weights, and `beside` more bytes, fit in what is free. Ask before any has moved."""
+        """The least share to offload so that the weights and `beside` more bytes fit. Call it before `place`."""
         if self.device.type not in ("cuda", "xpu") or not self.block_bytes:
             return 0.0
         free = comfy.model_management.get_free_memory(self.device) - comfy.model_management.minimum_inference_memory()
@@ -99,14 +99,14 @@ class Offloader:
         return min(1.0, (excess + BLOCKS_IN_FLIGHT * max(self.sizes.values())) / self.block_bytes)
 
     def place(self, share: float) -> None:
-        """Sends `share` of the blocks' bytes away, and then brings the rest of the model to the device."""
+        """Moves `share` of the blocks' bytes to the CPU, and then brings the rest of the model to the device."""
         if self.offloaded_blocks and self._stream is not None:
             # A transfer may still be using memory that is about to be freed.
             self._stream.synchronize()
         self._ahead.clear()
         self.share, self.offloaded_blocks = share, self._spread(share)
         for block in self.offloaded_blocks:
-            self._send_away(block)
+            self._move_to_cpu(block)
         for block in self.slots.keys() - self.offloaded_blocks:
             _unpin(self._pinned[block])
         waiting = {slot for block in self.offloaded_blocks for slot in self.slots[block]}
@@ -126,11 +126,8 @@ class Offloader:
             self._prefetch(block)
         self._await_transfers()
         slots, weights = self.slots[block], self._ahead.pop(block)
-        self._prefetch(
-            self.offloaded_blocks[
-                (self.offloaded_blocks.index(block) + (-1 if backwards else 1)) % len(self.offloaded_blocks)
-            ]
-        )
+        following = self.offloaded_blocks.index(block) + (-1 if backwards else 1)
+        self._prefetch(self.offloaded_blocks[following % len(self.offloaded_blocks)])
         waiting = _read(slots)
         _write(slots, weights)
         try:
@@ -148,7 +145,7 @@ class Offloader:
                 remaining_bytes -= size
         return chosen
 
-    def _send_away(self, block: nn.Module) -> None:
+    def _move_to_cpu(self, block: nn.Module) -> None:
         if self._pinned[block]:
             return
         for slot in self.slots[block]:

@@ -1,41 +1,40 @@
 """Runs one of ComfyUI's samplers and records the path that it takes."""
 
-import copy
+from collections.abc import Callable
 from typing import Any
 
 import comfy.model_patcher
 import torch
 from torch import Tensor
 
-from ...samplers.schedule import Schedule
 from ...training.contract import Trajectory, interpolate
 from .rows import Row
 
 
 def resampled_sigmas(sigmas: Tensor, steps: int) -> Tensor:
     """The same curve of sigmas in another number of steps."""
-    if steps == len(sigmas) - 1:
-        return sigmas.clone()
     return torch.nn.functional.interpolate(sigmas[None, None], steps + 1, mode="linear", align_corners=True)[0, 0]
 
 
 @torch.no_grad()
 def record_sampling(
-    row: Row, guider: Any, sampler: Any, sigmas: Tensor, noise: Tensor, latent: Tensor, seed: int, schedule: Schedule
-) -> Trajectory:
+    row: Row, guider: Any, sampler: Any, sigmas: Tensor, noise: Tensor, latent: Tensor, seed: int,
+    before_call: Callable[[], None],
+) -> Trajectory:  # fmt: skip
     """The path is read from the model's calls, since samplers differ in what they tell their callback."""
     calls: list[tuple[Tensor, Tensor, Tensor]] = []
-    guider, predict = copy.copy(guider), guider.outer_predict_noise
+    predict, schedule = guider.outer_predict_noise, row.example.schedule
 
     def note(sigma: Tensor, x: Tensor, prediction: Tensor) -> None:
         level = schedule.path_of(sigma)
-        # A second-order or adaptive sampler calls again at a level that it only tried, and the later state is its own.
+        # Second-order and adaptive samplers make trial calls. A later call at that level or above replaces them.
         while len(calls) > 1 and calls[-1][0] <= level:
             calls.pop()
         if not calls or level < calls[-1][0]:
             calls.append((level, x.float().cpu() / schedule.input_scale(level), prediction.float().cpu()))
 
     def predict_and_note(x: Tensor, sigma: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+        before_call()
         prediction = predict(x, sigma, *args, **kwargs)
         note(sigma[0] if calls else sigmas[0], x, prediction)
         return prediction

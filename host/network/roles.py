@@ -41,22 +41,16 @@ class LoraRoles:
             and module not in outside
             and (layers == "all" or re.search(ATTENTION_LAYERS, name))
         }
-        shapes: dict[Any, tuple[tuple[int, ...], tuple[int, ...]]] = {}
         for layer in self.layers.values():
             if isinstance(layer, nn.Conv2d):
-                shapes[layer] = (rank, layer.in_channels, *layer.kernel_size), (layer.out_channels, rank, 1, 1)
+                down, up = (rank, layer.in_channels, *layer.kernel_size), (layer.out_channels, rank, 1, 1)
             else:
-                shapes[layer] = (rank, layer.in_features), (layer.out_features, rank)
-            layer.loras = {}
-            layer.register_forward_hook(self._add_active)
-        for down, up in shapes.values():
-            # Version 0.3 drew and dropped this many numbers first. Skipping them keeps each seed's starting weights.
-            torch.rand(len(roles) * (2 * math.prod(down) + math.prod(up)))
-        for role in roles:
-            for layer, (down, up) in shapes.items():
-                bound = math.prod(down[1:]) ** -0.5
+                down, up = (rank, layer.in_features), (layer.out_features, rank)
+            bound, layer.loras = math.prod(down[1:]) ** -0.5, {}
+            for role in roles:
                 halves = torch.empty(down).uniform_(-bound, bound), torch.zeros(up)
                 layer.loras[role] = Pair(*(nn.Parameter(half.to(device)) for half in halves))
+            layer.register_forward_hook(self._add_active)
 
     def _add_active(self, layer: Any, inputs: tuple[Tensor, ...], output: Tensor) -> Tensor:
         return output if self.active == "teacher" else add_lora(layer.loras[self.active], layer, inputs, output)

@@ -1,14 +1,14 @@
 """An Example as ComfyUI prepares it for sampling, and the model calls that are made on it."""
 
 import copy
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
+from types import SimpleNamespace
 from typing import Any
 
 import comfy.conds
 import comfy.model_patcher
-import comfy.sample
 import comfy.samplers
 import torch
 from comfy.patcher_extension import WrappersMP, add_wrapper
@@ -37,28 +37,9 @@ def is_plain(example: Example) -> bool:
 
 
 def other_models(guider: Any) -> dict[str, Any]:
-    """By attribute: those that a guider asks beside its own, as for the negative."""
+    """The further models that a guider holds, such as one for the negative prompt, by their attribute names."""
     held = {name: value for name, value in vars(guider).items() if isinstance(value, comfy.model_patcher.ModelPatcher)}
     return {name: patcher for name, patcher in held.items() if patcher.model is not guider.model_patcher.model}
-
-
-class Inside(comfy.samplers.Sampler):
-    """A sampler that takes no step, and lends `visit` what ComfyUI has prepared."""
-
-    def __init__(self, visit: Callable[..., None]) -> None:
-        self.visit = visit
-
-    def sample(
-        self, guider: Any, sigmas: Tensor, extra_args: Any, _callback: Any, _noise: Tensor, latent: Tensor, *rest: Any
-    ) -> Tensor:
-        self.visit(guider, extra_args["model_options"], latent, rest[0], sigmas)
-        return latent
-
-
-@torch.no_grad()
-def visit_sampler(example: Example, guider: Any, visit: Callable[..., None]) -> None:
-    noise = comfy.sample.prepare_noise(example.latent, 0)
-    guider.sample(noise, example.latent, Inside(visit), example.sigmas, example.mask, seed=0)
 
 
 @dataclass(frozen=True)
@@ -88,10 +69,14 @@ class Row:
         for each in (options, *(patcher.model_options for patcher in others.values())):
             add_wrapper(WrappersMP.PREPARE_SAMPLING, _load_nothing, each, is_model_options=True)
 
-        def keep(prepared: Any, *rest: Any) -> None:
-            found.extend((copy.copy(prepared), *rest, getattr(prepared.inner_model, "latent_shapes", None)))
+        def keep(prepared: Any, sigmas: Tensor, extra_args: Any, *rest: Any) -> Tensor:
+            _callback, _noise, latent, mask, *_ = rest
+            shapes = getattr(prepared.inner_model, "latent_shapes", None)
+            found.extend((copy.copy(prepared), extra_args["model_options"], latent, mask, sigmas, shapes))
+            return latent
 
-        visit_sampler(example, guider, keep)
+        # This sampler takes no step, and only keeps what ComfyUI has prepared for it.
+        replace(example, guider=guider, sampler=SimpleNamespace(sample=keep)).sample(example.noise(0), 0)
         return cls(example, *found, shares_passes and example.mask is None)  # type: ignore[call-arg]
 
     @cached_property
@@ -134,7 +119,7 @@ class Row:
 
 
 class Unguided:
-    """One pass over some rows. It keeps ControlNets and attention patches, and none of the guider's work."""
+    """One model call on a batch of rows, with ControlNets and attention patches, but no cfg or guidance patches."""
 
     def __init__(self, rows: Sequence[Row], guidance: Tensor | None) -> None:
         first = rows[0]
@@ -185,7 +170,7 @@ def _with_own_controls(conds: dict[str, Conds]) -> dict[str, Conds]:
 
 
 def _control_signal(get_control: Any, x: Tensor, *args: Any, **kwargs: Any) -> Any:
-    """No gradient goes through it to the picture. One that borrows the model's layers passes theirs."""
+    """A ControlNet passes no gradient to the picture. One that shares the model's layers passes one to those."""
     with torch.set_grad_enabled(torch.is_grad_enabled() and not x.requires_grad):
         return get_control(x, *args, **kwargs)
 

@@ -95,10 +95,8 @@ class Survey:
     @classmethod
     def of(cls, network: nn.Module, forward: Callable[[bool, bool], object], embedder: str | None) -> "Survey":
         """`forward(late, noisy)` runs the model at one of two levels, on zeros or on noise."""
-        plain, later, noisy = (
-            watch(network, lambda flags=flags: forward(*flags))  # type: ignore[misc]
-            for flags in ((False, False), (True, False), (False, True))
-        )
+        plain = watch(network, lambda: forward(False, False))
+        later, noisy = watch(network, lambda: forward(True, False)), watch(network, lambda: forward(False, True))
 
         def moved(other: dict[nn.Module, Seen]) -> list[nn.Module]:
             return [module for module in plain if module in other and plain[module].total != other[module].total]
@@ -114,11 +112,8 @@ class Survey:
         if blocks and len(plain[blocks[0]].shape) == 4:
             blocks = [block for block in blocks if type(block) is type(blocks[0])]
         blocks = blocks[: math.ceil(TAPPED_SHARE * len(blocks))]
-        return cls(
-            " ".join(widths) or None,
-            max(widths.values(), default=0),
-            blocks[:: -math.ceil(len(blocks) / DEPTHS) or 1][::-1],
-        )
+        stride = max(1, math.ceil(len(blocks) / DEPTHS))
+        return cls(" ".join(widths) or None, max(widths.values(), default=0), blocks[::-stride][::-1])
 
     def hidden_states(self, shape: torch.Size, forward: Callable[[], Tensor]) -> list[Tensor]:
         """What `forward`, a pass over latents of this shape, gives at each tap. The pass ends at the last."""

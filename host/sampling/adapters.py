@@ -16,13 +16,15 @@ from ...samplers.embedding import StepEmbedding
 from ..builtin.catalog import SHIPPED_ADAPTERS
 from ..models.families import family_of
 from ..models.fingerprint import LENGTHS, matches
+from ..models.loading import SAFETENSORS
 from ..models.lora_keys import by_module, lora_patches
 from ..models.model_schedule import shifted
+from ..models.side_lora import take_unmerged
+from ..models.step_hook import usual_embedder
 from .already_loaded import AdapterFile, is_merged, require_alone
 from .rules import require_trained_guidance
 from .student import Student, loaded_adapter
 from .teacher_match import file_digest, patched_digests, require_same_prediction
-from .unmerged import take_unmerged
 
 LOADERS = {
     "flash": ("a Flash adapter", "FewStep Flash Loader"),
@@ -40,9 +42,7 @@ def _snapshots() -> dict[str, Path]:
 
 
 def adapter_names() -> list[str]:
-    loras = [
-        name for name in folder_paths.get_filename_list("loras") if name.lower().endswith((".safetensors", ".sft"))
-    ]
+    loras = [name for name in folder_paths.get_filename_list("loras") if name.lower().endswith(SAFETENSORS)]
     return list(dict.fromkeys([*loras, *SHIPPED_ADAPTERS, *_snapshots()]))
 
 
@@ -50,10 +50,8 @@ def adapter_path(name: str) -> Path:
     # Workflows saved on Windows name subfolders with backslashes.
     if found := folder_paths.get_full_path("loras", name.replace("\\", "/")):
         return Path(found)
-    if shipped := SHIPPED_ADAPTERS.get(name):
-        return shipped
-    if snapshot := _snapshots().get(name):
-        return snapshot
+    if other := SHIPPED_ADAPTERS.get(name) or _snapshots().get(name):
+        return other
     if name.startswith(f"{SNAPSHOTS_NAME}/"):
         raise FewStepError(f"{name} is gone: a run keeps only a few snapshots. Refresh, and choose a newer one.")
     raise FewStepError(f"There is no {name} in ComfyUI's models/loras. Put it there and refresh.")
@@ -82,11 +80,8 @@ def apply_adapter(
         if not info.fingerprint and strength != 1:
             raise FewStepError(f"{path.name} was trained from scratch and replaces every weight. Set strength to 1.")
     tensors = read_weights(path)
-    embedding = {
-        key.removeprefix(EMBEDDING_PREFIX): tensors.pop(key)
-        for key in list(tensors)
-        if key.startswith(EMBEDDING_PREFIX)
-    }
+    keys = [key for key in tensors if key.startswith(EMBEDDING_PREFIX)]
+    embedding = {key.removeprefix(EMBEDDING_PREFIX): tensors.pop(key).float() for key in keys}
     if embedding and info is None:
         raise FewStepError(f"{path.name} is a Shortcut adapter that lost its metadata. Use the file as it was trained.")
     patches = lora_patches(patcher, tensors, path)
@@ -103,7 +98,9 @@ def apply_adapter(
         patched.add_patches(patches, strength)
     step_embedding = None
     if info is not None and method == "shortcut":
-        step_embedding = _step_embedding(patched, info, embedding)
+        embedder = info.embedder or family.embedder or usual_embedder(patcher.model.diffusion_model)
+        info = info.model_copy(update={"embedder": embedder})
+        step_embedding = _step_embedding(patched, embedder, embedding)
         refuse_to_save(patched, SHORTCUT_CANNOT_BE_SAVED)
         if guidance is not None:
             require_trained_guidance(info, guidance)
@@ -122,12 +119,12 @@ def apply_adapter(
     return patched
 
 
-def _step_embedding(patcher: Any, info: AdapterInfo, weights: dict[str, Tensor]) -> StepEmbedding:
+def _step_embedding(patcher: Any, embedder: str, weights: dict[str, Tensor]) -> StepEmbedding:
     try:
         with torch.device("meta"):
             embedding = StepEmbedding(len(weights["jump.out.weight"]))
-        embedding.load_state_dict({name: weight.float() for name, weight in weights.items()}, assign=True)
-        attrgetter(*(info.embedder or "embedder").split())(patcher.model.diffusion_model)
+        embedding.load_state_dict(weights, assign=True)
+        attrgetter(*embedder.split())(patcher.model.diffusion_model)
     except (KeyError, TypeError, RuntimeError, AttributeError) as error:
         raise FewStepError("The adapter's step embedding is damaged, or does not fit this model.") from error
     return embedding

@@ -20,10 +20,10 @@ from ..models.example import Example, decoded
 from ..models.loading import quick_digest
 from ..models.lora_keys import lora_patches
 from .adapters import apply_adapter, loaded_adapter
-from .samplers import plan_for_adapter
+from .own_samplers import plan_for_adapter
 from .solvers import EULER, Solver, denoise_of, own_solver, plain_solvers
 
-# As many as one picture of 1024x1024 has.
+# A batch holds as many latent cells as one picture of 1024x1024 has.
 CELLS_PER_BATCH = 128 * 128
 WARMING_STEPS = 4
 Prepare = Callable[[Example], Example]
@@ -35,7 +35,7 @@ class ImageGenerator:
 
     captions: Sequence[str]
     example: Callable[[int], Example]
-    """Of the prompt with this number."""
+    """Gives the Example of the prompt with this number."""
     vae: Any
     seed: int
 
@@ -101,8 +101,7 @@ class ImageGenerator:
             example, generator = prepare(own), torch.Generator().manual_seed(self.seed + number)
             if not is_warm:
                 # A model's first call also loads and patches it, which is no part of its time.
-                start = _start(own, 1, torch.Generator())
-                _sample(replace(example, sigmas=example.sigmas[: WARMING_STEPS + 1]), *start, 0)
+                replace(example, sigmas=example.sigmas[: WARMING_STEPS + 1]).sample(own.noise(0), 0)
                 is_warm = True
             size = 1 if own.latent.is_nested else max(1, CELLS_PER_BATCH // own.latent[0, 0].numel())
             for first in range(0, len(numbers), size):
@@ -115,13 +114,13 @@ class ImageGenerator:
                     # A stock sampler would add the same noise to each batch, and on a CPU the starting noise again.
                     seed = Stream("fresh noise", seed, first).below(2**31)
                 started = time.perf_counter()
-                latent = _sample(example, latent, noise, seed)
+                latent = replace(example, latent=latent).sample(noise, seed).to("cpu")
                 seconds = (time.perf_counter() - started) / len(batch)
                 if example.sigmas[-1] > 0:
-                    # Another pass would finish this one. What the teacher sees in it stands for that.
+                    # A later pass would finish this latent, so the teacher's prediction from it is shown.
                     last = torch.cat([example.sigmas[-1:], example.sigmas.new_zeros(1)])
-                    closing = replace(own, sampler=comfy.samplers.sampler_object("euler"), sigmas=last)
-                    latent = _sample(closing, latent, noise * 0, seed)
+                    closing = replace(own, sampler=comfy.samplers.sampler_object("euler"), sigmas=last, latent=latent)
+                    latent = closing.sample(noise * 0, seed).to("cpu")
                 yield ImageBatch(batch, decoded(self.vae, latent), caption, seconds)
 
 
@@ -135,9 +134,3 @@ def _start(example: Example, rows: int, generator: torch.Generator) -> tuple[Any
     if example.latent.is_nested:
         return example.latent, comfy.nested_tensor.NestedTensor(list(map(noise_for, example.latent.unbind())))
     return torch.cat([example.latent] * rows), noise_for(example.latent)
-
-
-@torch.no_grad()
-def _sample(example: Example, latent: Any, noise: Any, seed: int) -> Any:
-    result = example.guider.sample(noise, latent, example.sampler, example.sigmas, example.mask, None, True, seed)
-    return result.to("cpu")

@@ -30,7 +30,7 @@ def plain_lora_steps(info: AdapterInfo, steps: int) -> tuple[Tensor, Tensor] | N
     sampling = comfy.model_sampling.ModelSamplingDiscrete(config, zsnr="zero terminal SNR" in prediction)
     schedule = schedule_of(sampling)
     levels = schedule.level(info.placement.positions(steps))
-    # Schedulers need falling sigmas, so steps that are all called at the reach become one.
+    # Schedulers need falling sigmas, so steps that are all called at `max_sigma` become one.
     sigmas = schedule.to_sigma(info.placement.call_level(levels, levels).unique_consecutive()).float()
     return sigmas, sampling.timestep(sigmas[:-1])
 

@@ -52,20 +52,16 @@ def _unet_names(modules: Modules) -> dict[str, Any]:
 
 
 def _sd3_names(modules: Modules) -> dict[str, Any]:
-    return comfy.utils.mmdit_to_diffusers(
-        {"depth": _width(modules) // 64, "num_blocks": _count(modules, "joint_blocks")}
-    )
+    config = {"depth": _width(modules) // 64, "num_blocks": _count(modules, "joint_blocks")}
+    return comfy.utils.mmdit_to_diffusers(config)
 
 
 def _flux_names(modules: Modules) -> dict[str, Any]:
     depths = {"depth": _count(modules, "double_blocks"), "depth_single_blocks": _count(modules, "single_blocks")}
     names = comfy.utils.flux_to_diffusers(depths | {"hidden_size": _width(modules)})
     # Newer versions also list Flux 2's names for the same layers.
-    return {
-        name: target
-        for name, target in names.items()
-        if not re.search("linear_in|linear_out|to_qkv_mlp|attn.to_out.weight", name)
-    }
+    of_flux_2 = re.compile("linear_in|linear_out|to_qkv_mlp|attn.to_out.weight")
+    return {name: target for name, target in names.items() if not of_flux_2.search(name)}
 
 
 # For each family, the pipeline's name for its network, and ComfyUI's map from diffusers' weights to its own.

@@ -1,7 +1,6 @@
 """ComfyUI's own samplers as rivals: the plain ones worth trying, and those that other accelerators ask for."""
 
 import copy
-import re
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -10,6 +9,7 @@ import comfy.samplers
 import torch
 
 from ..models.example import Example, picture_part
+from ..models.families import accelerator_sampler
 
 # Each makes one guided call a step, and adds no noise.
 SAMPLERS = ("euler", "ipndm", "dpmpp_2m", "uni_pc")
@@ -55,17 +55,11 @@ class Solver(NamedTuple):
 
 
 EULER = Solver("euler", "simple")
-# By a word in the LoRA's name. LCM, DMD2, Flash and any other get `lcm`.
-OWN_SOLVERS = {
-    "lightning|lightx2v|turbo|pcm": Solver("euler", "sgm_uniform"),
-    "hyper|tcd": Solver("ddim", "sgm_uniform"),
-    "": Solver("lcm", "sgm_uniform"),
-}
 
 
 def own_solver(name: str) -> Solver:
     """What another trainer's accelerator LoRA is meant to be sampled with."""
-    return next(solver for words, solver in OWN_SOLVERS.items() if re.search(words, name, re.IGNORECASE))
+    return Solver(accelerator_sampler(name) or "lcm", "sgm_uniform")
 
 
 def plain_solvers(example: Example, steps: int) -> list[Solver]:

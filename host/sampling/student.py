@@ -17,8 +17,9 @@ from ...samplers.corrections import corrected
 from ...samplers.placement import lowered_call
 from ...samplers.schedule import Schedule
 from ..models.model_schedule import schedule_of
+from ..models.side_lora import Pair, running_beside
 from ..models.step_hook import STUDENT_KEY, adding_to_timestep, takes_guidance
-from . import rules, unmerged
+from . import rules
 from .passes import Pass, fresh_noise_seed, move_windows, plan_pass
 from .teacher_match import require_same_prediction
 
@@ -35,7 +36,7 @@ class SamplingInputs:
     jumps: Tensor
     offsets: Tensor | None
     guidance: float | None
-    pairs: dict[str, unmerged.Pair]
+    pairs: dict[str, Pair]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -54,7 +55,7 @@ class Student:
     embedding: Callable[[Tensor, Tensor], Tensor] | None = None
     """From jumps and guidance to offsets of the timestep embedding. It stays outside the model, which clones share."""
     guidance: float | None = None
-    pairs: dict[str, unmerged.Pair] = field(default_factory=dict)
+    pairs: dict[str, Pair] = field(default_factory=dict)
     """The layers of its LoRA that are not merged."""
     require_alone: Callable[[Any], None] = lambda _patcher: None
     show_notes: Callable[[list[str], bool], None] = lambda _notes, _ignores_negative: None
@@ -124,7 +125,8 @@ class Student:
             guidance = rules.guidance_for(info, getattr(sampler, "guidance", None) or self.guidance, guider)
             with torch.no_grad():
                 offsets = (self.strength * self.embedding(jumps, torch.full_like(jumps, guidance))).to(device)
-        pairs = unmerged.on_device(self.pairs, device, model.manual_cast_dtype or model.get_dtype())
+        dtype = model.manual_cast_dtype or model.get_dtype()
+        pairs = {name: Pair(down.to(device, dtype), up.to(device, dtype)) for name, (down, up) in self.pairs.items()}
         return SamplingInputs(schedule, this.sigmas, this.even_sigmas, jumps.to(device), offsets, guidance, pairs)
 
     def call_model(self, executor: Any, x: Tensor, sigma: Tensor, *args: Any, **inputs: Any) -> Tensor:
@@ -146,7 +148,7 @@ class Student:
             hook = adding_to_timestep(model.diffusion_model, self.info.embedder, steps.offsets[step])
         if steps.guidance is not None and takes_guidance(model):
             inputs["guidance"] = torch.full_like(sigma, steps.guidance)
-        with hook, unmerged.applied(model, steps.pairs):
+        with hook, running_beside(model, steps.pairs):
             return executor(x, sigma, *conditions, options, **inputs)
 
 

@@ -14,6 +14,7 @@ from torch import Tensor
 from ...adapter_file import AdapterInfo, TeacherLora, digest
 from ...errors import FewStepError
 from ...files import read_tensors, tensor_names
+from ..models.loading import SAFETENSORS
 from ..models.model_schedule import prediction_type
 
 TRAINED_MATRIX = re.compile(r"lora[._](up|B)|lokr_w2|hada_w1_a")
@@ -38,8 +39,8 @@ def matrix_digest(weight: Tensor) -> str:
 
 
 def file_digest(path: Path) -> str | None:
-    """Of one of a LoRA's trained matrices for the diffusion model, if it has any."""
-    if path.suffix.lower() not in (".safetensors", ".sft"):
+    """Identifies a LoRA file by one of its trained matrices, which can also be found among a model's patches."""
+    if path.suffix.lower() not in SAFETENSORS:
         return None
     keys = [key for key in tensor_names(path) if TRAINED_MATRIX.search(key) and not TEXT_ENCODER_KEY.search(key)]
     matrices = (read_tensors(path, [key])[key] for key in keys[len(keys) // 2 :])
@@ -85,17 +86,14 @@ def _local(wanted: str) -> tuple[str | None, str | None]:
     return None, None
 
 
+def describe_lora(name: str, strength: float) -> TeacherLora:
+    """What an adapter records of one of its teacher's LoRAs."""
+    name, hashed = PureWindowsPath(name).name, name_digest(name)
+    return TeacherLora(strength=strength, name=name, name_digest=hashed, weights_digest=_local(hashed)[1])
+
+
 def describe_loras(strengths: Mapping[str, float]) -> tuple[TeacherLora, ...]:
-    """For the teacher's LoRAs, by their names in models/loras."""
-    return tuple(
-        TeacherLora(
-            strength=strength,
-            name=PureWindowsPath(name).name,
-            name_digest=name_digest(name),
-            weights_digest=_local(name_digest(name))[1],
-        )
-        for name, strength in strengths.items()
-    )
+    return tuple(describe_lora(name, strength) for name, strength in strengths.items())
 
 
 def missing_loras(patcher: Any, info: AdapterInfo) -> str | None:

@@ -11,7 +11,7 @@ import folder_paths
 from comfy_execution.graph_utils import is_link
 
 from ...errors import FewStepError
-from ...graph_file import Graph
+from ...graph import Graph
 from ...host.capture.choice import LOADER_NODES, TRAIN_NODE
 from ...host.sampling.adapters import adapter_names, adapter_path
 from ...training.config_file import build_config, parse_settings

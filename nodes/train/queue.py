@@ -3,8 +3,8 @@
 import uuid
 from typing import Any
 
+from ...graph import upstream
 from ...host.capture.choice import TRAIN_NODE
-from ...host.capture.graph import upstream
 from ..common import running_server
 
 RUN_KEY = "fewstep_run"

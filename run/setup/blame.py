@@ -4,10 +4,10 @@ import gc
 import logging
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, TypeVar
 
 from ...errors import FewStepError
-from ...host.capture.graph import label, links, upstream
+from ...graph import label, links, upstream
 from ...host.capture.packs import output_types
 from ...host.capture.teacher import Teacher
 from ...training.config import Config
@@ -18,22 +18,12 @@ T = TypeVar("T")
 Opener = Callable[..., AbstractContextManager[T]]
 
 
-class Failure(NamedTuple):
-    checks: set[str]
-    problem: str
-    cure: str
-    """For when no node is at fault."""
-    suspects: dict[str, str]
-    """Labels by node id, the likeliest first."""
-
-
 class UnsoundTeacher(FewStepError):
     def __init__(self, teacher: Teacher, problems: dict[str, str], cure: str) -> None:
-        """`problems` are by the name of their check."""
-        problem = "\n".join(problems.values())
-        super().__init__(f"{problem}\n{cure}")
-        graph = teacher.graph
-        nodes = []
+        """`problems` are by the name of their check. `cure` is for when no node is at fault."""
+        self.checks, self.problem, self.cure = set(problems), "\n".join(problems.values()), cure
+        super().__init__(f"{self.problem}\n{cure}")
+        graph, nodes = teacher.graph, []
         for key in upstream(graph, [teacher.sampler]) - {teacher.sampler}:
             kind = graph[key]["class_type"]
             # The nodes that config keys add have ids of their own, which skip cannot name.
@@ -43,7 +33,8 @@ class UnsoundTeacher(FewStepError):
             if "denoising" in problems or key in teacher.patch_nodes or "lora" not in kind.lower():
                 nodes.append(key)
         nodes.sort(key=lambda key: (key not in teacher.patch_nodes, key))
-        self.failure = Failure(set(problems), problem, cure, {key: label(graph, key) for key in nodes})
+        self.suspects = {key: label(graph, key) for key in nodes}
+        """By node id, the likeliest first."""
 
 
 def naming_the_node(open_run: Opener[T]) -> Opener[T]:
@@ -55,9 +46,11 @@ def naming_the_node(open_run: Opener[T]) -> Opener[T]:
             try:
                 run = stack.enter_context(open_run(config, *args, **kwargs))
             except UnsoundTeacher as error:
-                if not error.failure.suspects or process_count() > 1:
+                if not error.suspects or process_count() > 1:
                     raise
-                failure = error.failure  # The error itself would keep the failed model in memory.
+                # Its traceback and its causes would keep the failed model in memory.
+                failure = error.with_traceback(None)
+                failure.__cause__ = failure.__context__ = None
             else:
                 yield run
                 return
@@ -82,6 +75,6 @@ def _passes(trial: AbstractContextManager[Any], checks: set[str]) -> bool:
         with trial:
             return True
     except FewStepError as error:
-        return isinstance(error, UnsoundTeacher) and not error.failure.checks & {*checks, "crash"}
+        return isinstance(error, UnsoundTeacher) and not error.checks & {*checks, "crash"}
     finally:
         log.disabled = False

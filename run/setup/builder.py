@@ -34,7 +34,7 @@ from ..storage.folder import RunFolder
 from ..storage.rollout_files import RolloutFiles
 from ..storage.saves import History, resume
 from .blame import naming_the_node
-from .checks import require_sound, samplers_answers
+from .checks import require_sound, stock_picture
 from .examples import Collator, Data, check_data
 from .failures import explaining_failures, explaining_the_model
 from .launch import join_processes, main_process_first
@@ -114,7 +114,7 @@ def open_run(
         start = WarmStart.read(plan.init, teacher.patcher, teacher.family.name, config) if plan.init else None
         info = adapter_info(plan)
         with explaining_the_model(teacher):
-            answers = samplers_answers(checked) if checked else []
+            picture = stock_picture(teacher, checked) if checked else None
             take_over(teacher.own, device)
             stack.enter_context(differentiable_kernels())
             # Every process starts from the same weights.
@@ -131,8 +131,8 @@ def open_run(
 
             probe = MemoryProbe(memory, trainer, lambda count: collate([data.heaviest] * count))
             probe.fit_to_card(decodes=is_main)
-            if answers:
-                check(teacher, net, probe.copies(1), answers)
+            if checked:
+                check(teacher, net, probe.copies(1), picture)
         info = info.model_copy(update={"placement": net.placement, "embedder": net.survey.embedder})
         yield Run(plan, info, data, collate, batches, net, memory, trainer, probe, history, encoding)
 

@@ -1,31 +1,32 @@
 """What is checked on the user's own pipeline before hours are spent on it."""
 
-import copy
 import logging
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import ExitStack
+from dataclasses import replace
 from typing import Any, NamedTuple
 
-import comfy.samplers
+import comfy.utils
 import torch
 from torch import Tensor, nn
 
 from ...host.capture.teacher import Teacher
 from ...host.models.example import Example
 from ...host.models.loading import unload_from_card
-from ...host.models.model_schedule import prediction_type, schedule_of
+from ...host.models.model_schedule import prediction_type
 from ...host.network.denoiser import ComfyDenoiser
 from ...host.network.quantised import rounded_layers
-from ...host.network.rows import visit_sampler
+from ...host.network.recording import resampled_sigmas
 from ...samplers.noise import Stream
 from ...samplers.schedule import add_noise, velocity_to_data
 from ...training.contract import Batch, Denoiser
 from ...training.low_rank import UP
-from ...training.rollouts import guided_velocity
 from .blame import UnsoundTeacher
 
 log = logging.getLogger("fewstep")
-# An answer may be off by this many times the measured rounding, plus a floor for each unit of cfg.
+# The rollout is compared with ComfyUI's sampling on this many steps. On two, most samplers are the same.
+STEPS = 3
+# Its end may be off by this many times the measured rounding, plus a floor for each unit of cfg.
 MARGIN, FLOOR = 4, 0.002
 # The relative error of a layer's output when its weights or inputs are rounded to fp8.
 FP8_ERROR = 0.04
@@ -40,77 +41,63 @@ LEAST_PASSED = -0.12
 LARGEST_VARIANCE = 3.5
 
 
-class Answer(NamedTuple):
-    x: Tensor
-    level: Tensor
-    data: Tensor
-    scale: Tensor
-    """The length of what the model took away, against which an error counts."""
-
-
-def samplers_answers(example: Example) -> list[Answer]:
-    """Two calls of the user's guider, loaded and run by ComfyUI itself. Ask before the model is taken over."""
-    answers = []
-
-    def ask(guider: Any, options: dict[str, Any], latent: Tensor, mask: Tensor | None, sigmas: Tensor) -> None:
-        schedule, denoise = (
-            schedule_of(guider.inner_model.model_sampling),
-            comfy.samplers.KSamplerX0Inpaint(guider, sigmas),
-        )
-        denoise.latent_image, denoise.noise = latent, Stream("check").normal_like(latent)
-        for sigma in sigmas[[(len(sigmas) - 1) // 4, 3 * (len(sigmas) - 1) // 4]].split(1):
-            level = schedule.to_level(sigma.cpu())
-            x = add_noise(latent, denoise.noise, level)
-            scaled = x * float(schedule.input_scale(level))
-            data = denoise(scaled, sigma, mask, options, 0)
-            answers.append(Answer(x, level, data, (scaled - data).norm()))
-
-    visit_sampler(example, copy.copy(example.guider), ask)
+def stock_picture(teacher: Teacher, example: Example) -> Any:
+    """The finished latent of a short sampling that ComfyUI itself loads and runs. Call it before `take_over`."""
+    sampler, noise = teacher.rollout_sampler, example.noise(0)
+    # A rollout seeds the global generator with 0. Another seed here exposes a random node, but a sampler that
+    # adds noise may draw from it too.
+    torch.manual_seed(0 if sampler.adds_noise else 1)
+    teacher.reset_patches()
+    picture = replace(example, sampler=sampler.sampler, sigmas=resampled_sigmas(example.sigmas, STEPS)).sample(noise, 0)
     unload_from_card()
-    return answers
+    return picture
+
+
+def packed(latent: Any) -> Tensor:
+    """A video with sound as one tensor, as the model takes it."""
+    return comfy.utils.pack_latents(latent.unbind())[0] if latent.is_nested else latent
 
 
 @torch.no_grad()
-def teacher_problem(net: ComfyDenoiser, batch: Batch, answers: Sequence[Answer]) -> str | None:
-    """Compares the teacher with its sampler and with itself, within the rounding of this model on this device."""
-    example, (early, late), stream = batch.conditions[0].example, answers, Stream("rounding")
-    if not all(answer.data.isfinite().all() for answer in answers):
+def teacher_problem(net: ComfyDenoiser, batch: Batch, picture: Any) -> str | None:
+    """Compares the end of a rollout with `stock_picture`, within the rounding of this model on this device."""
+    row, picture, stream = batch.conditions[0], packed(picture).cpu(), Stream("rounding")
+    example, noise = row.example, packed(row.example.noise(0)).to(net.device)
+    if not picture.isfinite().all():
         return "The graph's own sampler gives NaN."
 
-    def error(answer: Answer, seed: int, nudge: float = 0.0) -> Tensor:
-        x, level = answer.x * (1 + nudge * stream.normal_like(answer.x)), answer.level
-        with torch.random.fork_rng([net.device] if net.device.type == "cuda" else []):
-            torch.manual_seed(seed)
-            velocity = guided_velocity(net, x, level, batch.conditions, torch.tensor([float(example.guidance)]))
-        return (velocity_to_data(answer.x, velocity, level) - answer.data) / answer.scale
+    def start_and_end(seed: int = 0, nudge: float = 0.0) -> list[Tensor]:
+        own_noise, latent = (part * (1 + nudge * stream.normal_like(part)) for part in (noise, row.latent))
+        levels, states, _ = net.roll_out(own_noise, [replace(row, latent=latent)], example.guidance, STEPS, seed)
+        # ComfyUI returns an unfinished latent at the scale of its data.
+        return [packed(net.samples(state / (1 - levels[-1]), row)) for state in (states[0], states[-1])]
 
-    # Changing the input's last bit makes every layer round anew. The two early calls have one seed and follow the
-    # same call, so a node that is random or remembers is not mistaken for rounding.
-    first_late, first_early, second_late = error(late, 1), error(early, 0), error(late, 2)
-    rounding = float((error(early, 0, torch.finfo(net.dtype).eps) - first_early).norm())
-    floor, change = FLOOR * max(2, example.cfg), float((second_late - first_late).norm())
-    if not change <= MARGIN * rounding + floor:
-        return (
-            f"The model's output for one input changes by {change:.0%}: a node is random, or remembers earlier steps."
-        )
+    def distance(other: Tensor) -> float:
+        return float((other - end).norm() / (start - end).norm())
 
     def scale_channels(_layer: nn.Module, _inputs: Any, output: Tensor) -> Tensor:
         return output * (1 + FP8_ERROR * stream.normal(output.shape[-1:], output.device)).to(output.dtype)
 
-    # ComfyUI rounds these layers in other ways than training does, depending on the card and on how much it loads.
-    if layers := rounded_layers(net.model.diffusion_model):
-        with ExitStack() as hooks:
-            for layer in layers:
-                hooks.enter_context(layer.register_forward_hook(scale_channels))
-            rounding = max(rounding, float((error(early, 0) - first_early).norm()))
-    worst = float(max(first_late.norm(), first_early.norm()))
-    log.debug("The teacher differs from its sampler by %.1e, and rounding moves it by %.1e.", worst, rounding)
-    if not worst <= MARGIN * rounding + floor:
-        return f"Outside its sampler, the teacher's answer differs by {worst:.1%}. Rounding explains {rounding:.1%}."
-    return None
+    start, end = start_and_end()
+    error, floor = distance(picture), FLOOR * max(2, example.cfg)
+    log.debug("The teacher differs from its sampler by %.1e.", error)
+    if error <= floor:
+        return None
+    # Changing the input's last bit makes every layer round anew. ComfyUI also rounds 8-bit layers in other ways than
+    # training does, depending on the card and on how much it loads.
+    with ExitStack() as hooks:
+        for layer in rounded_layers(net.model.diffusion_model):
+            hooks.enter_context(layer.register_forward_hook(scale_channels))
+        rounding = distance(start_and_end(nudge=torch.finfo(net.dtype).eps)[1])
+    log.debug("Rounding moves the teacher by %.1e.", rounding)
+    if error <= (limit := MARGIN * rounding + floor):
+        return None
+    if not net.sampler.adds_noise and (change := distance(start_and_end(seed=1)[1])) > limit:
+        return f"From the same noise, the teacher's picture changes by {change:.0%}: a node is random."
+    return f"The teacher's picture differs from your sampler's by {error:.1%}. Rounding explains {rounding:.1%}."
 
 
-def gradient_problem(net: ComfyDenoiser, batch: Batch, answer: Answer) -> str | None:
+def gradient_problem(net: ComfyDenoiser, batch: Batch, x: Tensor, level: Tensor) -> str | None:
     """Moves the LoRA's up matrices in several directions, and asks whether the gradient predicts the output's movement.
 
     A random direction sees a path that is cut, since it does not depend on the gradient under test. The gradient's
@@ -120,7 +107,7 @@ def gradient_problem(net: ComfyDenoiser, batch: Batch, answer: Answer) -> str | 
     step, stream = BF16_STEP if net.dtype == torch.bfloat16 else STEP, Stream("probe")
 
     def velocity() -> Tensor:
-        return net.velocity("student", answer.x, answer.level, batch.conditions, torch.tensor([2.0]), answer.level / 2)
+        return net.velocity("student", x, level, batch.conditions, torch.tensor([2.0]), level / 2)
 
     # Directions and gradients stay in system memory, since the card was fitted with no room for them.
     cpu = torch.device("cpu")
@@ -213,11 +200,11 @@ def denoising_problem(net: Denoiser, batch: Batch, prediction: str) -> str | Non
     return None
 
 
-def require_sound(
-    teacher: Teacher, net: ComfyDenoiser, batch: Batch, answers: Sequence[Answer], is_random: bool = False
-) -> None:
-    """`batch` holds the one item that `answers` are of, as the cache gives it. Random weights denoise nothing."""
-    found = {"teacher": teacher_problem(net, batch, answers), "gradient": gradient_problem(net, batch, answers[1])}
+def require_sound(teacher: Teacher, net: ComfyDenoiser, batch: Batch, picture: Any, is_random: bool = False) -> None:
+    """`batch` holds the one item that `picture` is of, as the cache gives it. Random weights denoise nothing."""
+    latent, level = batch.conditions[0].latent, net.path.levels[[3 * (len(net.path.levels) - 1) // 4]]
+    x = add_noise(latent, Stream("check").normal_like(latent), level)
+    found = {"teacher": teacher_problem(net, batch, picture), "gradient": gradient_problem(net, batch, x, level)}
     if not is_random:
         found["denoising"] = denoising_problem(net, batch, prediction_type(teacher.own.sampling))
     if not (problems := {check: problem for check, problem in found.items() if problem}):

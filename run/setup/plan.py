@@ -77,6 +77,7 @@ def plan_run(config: Config, steps: int | None = None) -> Plan:
     if config.from_scratch or config.method == "flow":
         # These learn the data, and no guided teacher.
         chosen.setdefault("guidance", (1.0, 1.0))
+    chosen["method"] = config.method
     chosen |= {"init": init and str(init), "precision": "fp32" if config.from_scratch else config.precision}
     teacher = Teacher(Source(**{each.name: chosen[each.name] for each in fields(Source) if each.name in chosen}))
     if config.shift and (meant := meant_shift(saved.identity, config.shift, teacher.shift)) != config.shift:
@@ -84,7 +85,7 @@ def plan_run(config: Config, steps: int | None = None) -> Plan:
     config = _suited(config.with_defaults(_defaults(teacher, config, saved) | kept), teacher, user_set_keys)
     if config.steps < saved.step:
         raise FewStepError(f"steps: this run is already at step {saved.step}. Set steps to that or more.", key="steps")
-    if isinstance(config.objective, RolloutSettings) and not teacher.rollout_sampler(config.method).keeps_seeds:
+    if isinstance(config.objective, RolloutSettings) and not teacher.rollout_sampler.keeps_seeds:
         teacher.notes.append(OTHER_PICTURES)
     model = teacher.patcher.model
     # A saved run has to keep what it began with.

@@ -12,8 +12,8 @@ import comfy.sd1_clip
 
 from ...errors import FewStepError
 from ...files import read_metadata
-from ...host.capture.accelerators import ACCELERATOR
 from ...host.capture.teacher import Teacher
+from ...host.models.families import accelerator_sampler
 from ...prompt_text import LORA_TAG, MODEL_TAG, is_only_tags, mentions, phrases, template_from, unweighted
 from ...training.config import Config
 from ...training.data.sources import DEFAULT_PROMPTS
@@ -51,7 +51,7 @@ def prompt_defaults(teacher: Teacher, config: Config, is_resumed: bool) -> dict[
 def _triggers(teacher: Teacher) -> list[str]:
     """The words of the graph's prompt that call up what its LoRAs, or its checkpoint, were trained on."""
     loras = [path for path in teacher.files.values() if path.name in teacher.loras]
-    loras = [path for path in loras if not ACCELERATOR.search(path.name)]
+    loras = [path for path in loras if not accelerator_sampler(path.name)]
     parts = [unweighted(phrase) for phrase in phrases(teacher.own_prompt) if not is_only_tags(phrase)]
     short = [part for part in parts if len(part.split()) <= SHORT_PHRASE]
 

@@ -9,7 +9,7 @@ import comfy.utils
 import torch
 from fewstep.host.builtin import demo
 from fewstep.host.sampling.adapters import apply_adapter
-from fewstep.host.sampling.samplers import plan_for_adapter, run_sampler
+from fewstep.host.sampling.own_samplers import plan_for_adapter, run_sampler
 
 from .common import Options, table
 

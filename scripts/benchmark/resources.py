@@ -15,7 +15,7 @@ from typing import Any
 import torch
 from fewstep.host.builtin import demo
 from fewstep.host.sampling.adapters import apply_adapter
-from fewstep.host.sampling.samplers import plan_for_adapter, run_sampler
+from fewstep.host.sampling.own_samplers import plan_for_adapter, run_sampler
 from PIL import Image
 
 import nodes as stock

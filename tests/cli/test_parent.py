@@ -6,7 +6,7 @@ import subprocess
 import sys
 
 import pytest
-from fewstep.cli.comfyui_flags import set_environment
+from fewstep.cli.main import set_environment
 from harness import ROOT
 
 CHILD = """

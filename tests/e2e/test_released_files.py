@@ -9,7 +9,7 @@ from comfy_extras.nodes_model_advanced import ModelSamplingDiscrete
 from fewstep.files import read_tensors
 from fewstep.host.builtin import demo
 from fewstep.host.sampling.adapters import apply_adapter
-from fewstep.host.sampling.samplers import plan_for_adapter, run_sampler
+from fewstep.host.sampling.own_samplers import plan_for_adapter, run_sampler
 from fewstep.run import run
 from fewstep.run.storage.moving import recorded_settings
 from fewstep.training.config_file import build_config

@@ -27,8 +27,8 @@ from fewstep.evaluation.pictures import comparison_picture
 from fewstep.files import read_tensors
 from fewstep.host.builtin import demo
 from fewstep.host.sampling.adapters import apply_adapter
+from fewstep.host.sampling.own_samplers import plan_for_adapter, run_sampler
 from fewstep.host.sampling.prompted import prompted_generator
-from fewstep.host.sampling.samplers import plan_for_adapter, run_sampler
 from fewstep.host.sampling.solvers import EULER, Solver, plain_solvers
 from fewstep.nodes import compare
 from fewstep.samplers.noise import Stream

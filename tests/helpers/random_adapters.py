@@ -1,9 +1,10 @@
 """Adapters with random weights for any model, made with no training code."""
 
 import torch
-from fewstep.adapter_file import EMBEDDING_PREFIX, OLD_EMBEDDERS, AdapterInfo, write_adapter
+from fewstep.adapter_file import EMBEDDING_PREFIX, AdapterInfo, write_adapter
 from fewstep.host.models.families import family_of
 from fewstep.host.models.fingerprint import take_fingerprint
+from fewstep.host.models.step_hook import usual_embedder
 from fewstep.samplers.embedding import StepEmbedding
 from fewstep.samplers.placement import Placement
 
@@ -21,7 +22,7 @@ def random_adapter(model, path, method, size=0.1, **recorded):
             parts = {"lora_A.weight": down, "lora_B.weight": up, "alpha": torch.tensor(2.0)}
             tensors |= {f"diffusion_model.{name}.{part}": value for part, value in parts.items()}
     if method == "shortcut":
-        embedder = recorded.setdefault("embedder", OLD_EMBEDDERS.get(family_of(model).name, "t_embedder"))
+        embedder = recorded.setdefault("embedder", family_of(model).embedder or usual_embedder(network))
         *_, last = network.get_submodule(embedder).parameters()
         for name, weight in StepEmbedding(len(last)).state_dict().items():
             tensors[EMBEDDING_PREFIX + name] = 0.05 * torch.randn(weight.shape, generator=generator)

@@ -7,7 +7,7 @@ import comfy.supported_models
 import pytest
 import tiny
 import torch
-from fewstep.host.sampling import samplers
+from fewstep.host.sampling.own_samplers import plan_for_adapter, run_sampler
 from fewstep.samplers.noise import Stream
 from fewstep.training.generate import generate
 
@@ -67,8 +67,8 @@ def stock_sample(model, shape, steps=4, cfg=1.0, positive=None, negative=None, l
 
 def through_nodes(model, shape, steps=4, guidance=None):
     """What the sampler nodes run."""
-    plan = samplers.plan_for_adapter(model, steps, guidance=guidance)
-    return samplers.run_sampler(model, plan, prompt(), {"samples": torch.zeros(shape)}, 0)["samples"]
+    plan = plan_for_adapter(model, steps, guidance=guidance)
+    return run_sampler(model, plan, prompt(), {"samples": torch.zeros(shape)}, 0)["samples"]
 
 
 def in_trainer(training, who, steps, guidance, item=1):

@@ -9,7 +9,7 @@ import tiny
 import torch
 from fewstep.host.models.fingerprint import take_fingerprint
 from fewstep.host.models.loading import compute_dtype
-from fewstep.host.network.backprop import Kept
+from fewstep.host.network.blocks import Kept
 from fewstep.training import torch_internals
 from harness import COMFYUI, ROOT
 
@@ -26,7 +26,7 @@ def test_each_private_name_is_used_in_one_place():
         and f"def {node.attr}(" not in file.read_text("utf-8")
     ]
     assert {use for use in uses if use[0] != "torch_internals.py"} == {
-        ("backprop.py", "_version"),
+        ("blocks.py", "_version"),
         ("loading.py", "_is_avx512_bf16_supported"),
         ("plain_pickle.py", "_Unpickler"),
         ("rows.py", "_copy_with"),

@@ -33,7 +33,7 @@ def pasted(caplog):
 def test_both_models_are_captured_checked_and_timed(caplog):
     assert check_card(["sdxl", "flux"], 0.01, QUICK)
     assert pasted(caplog).count("The gradient predicts") == 6
-    for words in ("differs from its sampler", "s an update", "a peak of", "by 0.0e+00"):
+    for words in ("differs from its sampler", "s an update", "a peak of", "gradient by 0.0e+00"):
         assert pasted(caplog).count(words) == 2, words
     assert logging.getLogger("fewstep").level == logging.INFO
 

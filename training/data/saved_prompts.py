@@ -7,7 +7,8 @@ from pathlib import Path, PureWindowsPath
 from typing import Any
 
 from ...errors import FewStepError
-from ...graph_file import Graph, read_graph
+from ...graph import Graph, switch_input
+from ...graph_file import read_graph
 from ...prompt_text import LORA_TAG
 from .text import MAX_CAPTION_BYTES, tidy
 
@@ -103,16 +104,12 @@ class _Reader:
         kind, inputs = node["class_type"], node["inputs"]
         if kind == "StringConcatenate":
             return "".join(self.value(inputs[name]) for name in ("string_a", "delimiter", "string_b"))
-        if chosen := self._passed_on(kind, inputs):
+        if chosen := switch_input(self.graph, link[0]) or self._passed_on(kind, inputs):
             return self.source(inputs[chosen])
         return node
 
     def _passed_on(self, kind: str, inputs: dict[str, Any]) -> str | None:
-        if "switch" in kind.lower():  # Core's, Impact Pack's, and rgthree's, which takes the first that is wired.
-            if "select" in inputs:
-                return f"input{self.value(inputs['select'])}"
-            if inputs.keys() & {"on_true", "on_false"}:
-                return "on_true" if self.value(inputs.get("switch", inputs.get("boolean"))) else "on_false"
+        if "switch" in kind.lower():  # rgthree's takes the first input that is wired.
             return min((name for name in inputs if name.startswith("any_")), default=None)
         holds = [isinstance(value, list) for value in inputs.values()] == [False]
         return next((name for name in inputs if name == "populated_text" or (holds and name in HELD_VALUES)), None)

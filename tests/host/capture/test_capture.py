@@ -22,12 +22,13 @@ from fewstep.host.capture.storing import restored, stored
 from fewstep.host.capture.teacher import Teacher
 from fewstep.host.models.example import Example
 from fewstep.host.network import blocks
+from fewstep.host.network.recording import record_sampling
 from fewstep.run.setup import checks
 from graphs import ksampler, on_demo, saved_png, saving, stock_result, teachers_result, text
 from harness import Node
 from PIL import Image
 from safetensors.torch import save_file
-from support import close, exported
+from support import close, exported, stock_noise
 
 import nodes as stock
 
@@ -338,17 +339,32 @@ def test_chained_switches_take_no_longer_with_each():
     assert time.process_time() - started < 30
 
 
-def test_a_guider_that_remembers_is_refused_and_the_cure_works(train_on):
-    graph = on_demo(Node("APG", model=DEMO, eta=1.0, norm_threshold=5.0, momentum=-0.5), steps=16)
-    with pytest.raises(FewStepError, match=r'(?s)remembers earlier.*"APG" \(node 1\).*skip: \[1\]'):
+def test_a_guider_with_momentum_is_learnt_and_no_call_depends_on_the_one_before(train_on):
+    guided = Node("APG", model=DEMO, eta=1.0, norm_threshold=5.0, momentum=-0.5)
+    training = train_on(on_demo(guided, steps=6))
+    net, [row] = training.net, training.collate([1]).conditions
+    x, guidance = stock_noise(row.latent.shape), torch.tensor([2.5])
+    first, again = (net.velocity("teacher", x, torch.ones(1), [row], guidance) for _ in range(2))
+    assert torch.equal(first, again)
+    assert close(teachers_result(training), stock_result(ksampler(guided, DEMO[1], 112, "", steps=6)), 1e-3)
+    assert training.trainer.update()["student_gradient_norm"] > 0
+
+
+def test_a_rollout_that_drops_the_graphs_sampler_is_refused(train_on, monkeypatch):
+    def with_euler(row, guider, _sampler, *rest):
+        return record_sampling(row, guider, comfy.samplers.sampler_object("euler"), *rest)
+
+    graph = on_demo(sampler_name="euler_cfg_pp", cfg=1.0, steps=12)
+    train_on(graph)
+    monkeypatch.setattr("fewstep.host.network.denoiser.record_sampling", with_euler)
+    with pytest.raises(FewStepError, match="teacher's picture differs"):
         train_on(graph)
-    assert train_on(graph, skip=[1]).trainer.update()["student_gradient_norm"] > 0
 
 
 def test_the_checks_catch_a_wrong_teacher_and_a_wrong_gradient(train_on, monkeypatch):
     with monkeypatch.context() as patch:
         patch.setattr("fewstep.run.setup.examples.stored", lambda _, own, dtype: stored(own, own, dtype))
-        with pytest.raises(FewStepError, match="teacher's answer differs"):
+        with pytest.raises(FewStepError, match="teacher's picture differs"):
             train_on(on_demo(positive=text(DEMO[1], "coat")), cache="/".join([folder_paths.input_directory, "a"]))
     recomputed = blocks.recomputed
 

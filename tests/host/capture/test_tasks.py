@@ -11,8 +11,8 @@ from comfy_extras.nodes_qwen import TextEncodeQwenImageEdit, TextEncodeQwenImage
 from comfy_extras.nodes_sdupscale import SD_4XUpscale_Conditioning
 from data_folders import write_pair
 from fewstep.errors import FewStepError
-from fewstep.host.sampling import samplers
 from fewstep.host.sampling.adapters import apply_adapter
+from fewstep.host.sampling.own_samplers import plan_for_adapter, run_sampler
 from support import close, exported, gradients, in_trainer, jumble, prompt, stock_sample, sweep
 
 import nodes as stock
@@ -69,7 +69,7 @@ def test_the_trainer_and_the_samplers_carry_the_same_conditioning(case, method, 
     tolerance = 5e-3 if case == "face-concatenated" else 1e-3
     assert close(in_trainer(training, "teacher", 2, guidance), expected, tolerance)
     patched = apply_adapter(base, exported(training, tmp_path), 1, method)
-    result = samplers.run_sampler(patched, samplers.plan_for_adapter(patched, 1), positive, latent, 0)
+    result = run_sampler(patched, plan_for_adapter(patched, 1), positive, latent, 0)
     assert close(in_trainer(training, method, 1, guidance), result["samples"], tolerance)
 
 
@@ -104,7 +104,7 @@ def test_an_edit_is_what_the_stock_nodes_make_of_the_same_pictures(name, make_tr
     assert not close(inside("teacher"), stock_sample(base, batch.shape, 2, cfg, None, prompt(""), guidance=2.5), 1e-3)
     patched = apply_adapter(base, exported(training, tmp_path), 1, "shortcut")
     empty = {"samples": torch.zeros(batch.shape)}
-    result = samplers.run_sampler(patched, samplers.plan_for_adapter(patched, 2), positive, empty, 0)
+    result = run_sampler(patched, plan_for_adapter(patched, 2), positive, empty, 0)
     assert close(inside("shortcut"), result["samples"], 1e-3)
 
 
@@ -160,7 +160,7 @@ def test_a_nine_channel_model_leaves_the_unmasked_area_unchanged(method, make_tr
     positive, _, latent = stock.InpaintModelConditioning().encode(
         prompt(), prompt(""), files["image"], tiny.Vae("inpaint"), files["mask"][..., 0]
     )
-    result = samplers.run_sampler(patched, samplers.plan_for_adapter(patched, 4), positive, latent, 0)["samples"]
+    result = run_sampler(patched, plan_for_adapter(patched, 4), positive, latent, 0)["samples"]
     assert torch.allclose(result[..., 6:, :], latent["samples"][..., 6:, :], atol=1e-4)
     assert not close(result, latent["samples"], 0.1)
 

@@ -16,7 +16,7 @@ from benchmark import census_loaders, census_models
 from fewstep.adapter_file import read_adapter_info
 from fewstep.host.capture.runner import Runner
 from fewstep.host.sampling.adapters import apply_adapter
-from fewstep.host.sampling.samplers import plan_for_adapter, run_sampler
+from fewstep.host.sampling.own_samplers import plan_for_adapter, run_sampler
 from fewstep.run.setup import checks
 from fewstep.samplers.schedule import euler_step
 from fewstep.training.generate import generate
@@ -161,11 +161,11 @@ def test_it_is_taught_by_its_sampler_has_true_gradients_and_samples_as_it_traine
             x = euler_step(x, guided_velocity(net, x, level, batch.conditions, guidance), level - below)
     assert close(finished(training, x), teachers, 1e-3)
 
-    found, point = [], checks.Answer(samplers_noise(batch.conditions[0]), torch.tensor([0.6]), None, None)
+    found, point = [], (samplers_noise(batch.conditions[0]), torch.tensor([0.6]))
     for checkpointing in (True, False):
         net.blocks.checkpointing = checkpointing
         found.append(gradients(training))
-        assert checks.gradient_problem(net, batch, point) is None
+        assert checks.gradient_problem(net, batch, *point) is None
     assert close(*found, 1e-4)
 
     model = with_adapter(training, model_file(name), tmp_path / "loras/adapter.safetensors")

@@ -13,8 +13,8 @@ from comfy_extras.nodes_model_advanced import ModelSamplingAuraFlow
 from fewstep.errors import FewStepError
 from fewstep.host.models.families import FAMILIES as TABLE
 from fewstep.host.models.model_schedule import shifted
-from fewstep.host.sampling import samplers
 from fewstep.host.sampling.adapters import apply_adapter
+from fewstep.host.sampling.own_samplers import plan_for_adapter
 from support import (
     FAMILIES,
     close,
@@ -243,9 +243,9 @@ def test_flux_guidance_comes_from_the_slider_or_else_the_conditioning(make_train
 def test_the_adapter_brings_its_shift_unless_the_user_sets_one(method, make_training, tmp_path):
     training = make_training("sd3", method=method, shift=1.5, for_steps=2)
     base, path = tiny.build("sd3"), exported(training, tmp_path)
-    assert samplers.plan_for_adapter(apply_adapter(base, path, 1, method), 2)[1].tolist() == pytest.approx([1, 0.6, 0])
+    assert plan_for_adapter(apply_adapter(base, path, 1, method), 2)[1].tolist() == pytest.approx([1, 0.6, 0])
     base.add_object_patch("model_sampling", shifted(base.model.model_sampling, 4))
-    assert samplers.plan_for_adapter(apply_adapter(base, path, 1, method), 2)[1].tolist() == pytest.approx([1, 0.8, 0])
+    assert plan_for_adapter(apply_adapter(base, path, 1, method), 2)[1].tolist() == pytest.approx([1, 0.8, 0])
 
 
 def test_an_adapter_refuses_other_bases_and_takes_a_fine_tune(make_training, tmp_path):

@@ -1,14 +1,15 @@
 """The teacher's rollout is the user's own sampling, or the run says beforehand why not."""
 
 from dataclasses import replace
+from types import SimpleNamespace
 
 import comfy.sample
 import comfy.samplers
 import pytest
 import tiny
-import torch
 from fewstep.host.capture.sampler import OTHER_PICTURES, choose_rollout_sampler
 from fewstep.host.network.rows import Row
+from fewstep.run.setup import checks
 from graphs import ksampler, on_demo, saved_png, saving
 from harness import Node
 from support import close, stock_noise, sweep
@@ -25,25 +26,25 @@ def training(request, open_training, models, tmp_path):
 
 
 def ends(training, name, scheduler):
-    """The rollout's and the stock sampler's, on a copy of the model that the trainer has not touched."""
-    net, [row] = training.net, training.collate([1]).conditions
+    """The rollout's and the stock sampler's."""
+    net, batch = training.net, training.collate([1])
+    [row] = batch.conditions
     stock = comfy.samplers.KSampler(net.patcher, 5, net.device, name, scheduler)
     example = replace(row.example, sampler=comfy.samplers.sampler_object(name), sigmas=stock.sigmas)
     net.sampler, noise = choose_rollout_sampler(example, False, False), stock_noise(row.latent.shape)
+    net.path = replace(net.path, levels=example.levels.float())
     path = net.roll_out(noise, [Row.of(example, True)], example.guidance, len(stock.sigmas) - 1)
     assert path.states.isfinite().all() and close(path.states[0], net.start(noise, [Row.of(example, True)]), 0.01)
-    with torch.no_grad():
-        theirs = example.guider.sample(
-            noise, example.latent, example.sampler, stock.sigmas.clone(), None, None, True, 0
-        )
+    # The check before a run takes fewer steps, on which no sampler may fail it.
+    teacher = SimpleNamespace(rollout_sampler=net.sampler, reset_patches=lambda: None)
+    batch = replace(batch, conditions=[Row.of(example, True)])
+    assert checks.teacher_problem(net, batch, checks.stock_picture(teacher, example)) is None, (name, scheduler)
+    theirs = example.sample(noise, 0)
     return net.samples(path.states[-1], row), theirs
 
 
 def test_every_samplers_rollout_ends_at_its_picture_unless_it_adds_noise(training):
     for name in comfy.samplers.KSampler.SAMPLERS:
-        # With a tolerance that is made for real models, this one takes hundreds of steps on random weights.
-        if name == "dpm_adaptive" and training.info.family != "demo":
-            continue
         ours, theirs = ends(training, name, "simple")
         keeps_seeds = training.net.sampler.keeps_seeds
         assert keeps_seeds != any(word in name for word in STOCHASTIC), name

@@ -1,6 +1,5 @@
 """The released Flash adapters are diffusers and PEFT files, so diffusers judges how we read and sample them."""
 
-import argparse
 import json
 
 import comfy.sd
@@ -12,13 +11,14 @@ import pytest
 import tiny
 import torch
 from fewstep.adapter_file import AdapterInfo, read_adapter_info, write_adapter
-from fewstep.cli.export import add_export_command
+from fewstep.cli.main import _export, build_parser
 from fewstep.errors import FewStepError
 from fewstep.host.models.families import family_of
-from fewstep.host.sampling import passes, samplers
+from fewstep.host.sampling import passes
 from fewstep.host.sampling.adapters import apply_adapter, loaded_adapter
 from fewstep.host.sampling.elsewhere import plain_lora_steps
 from fewstep.host.sampling.export import export_adapter
+from fewstep.host.sampling.own_samplers import plan_for, run_sampler
 from fewstep.samplers.noise import Stream
 from fewstep.training.generate import generate
 from harness import COMFYUI
@@ -159,8 +159,8 @@ def test_our_sampler_follows_the_lcm_scheduler(steps, prediction, tmp_path, monk
     monkeypatch.setattr(
         passes, "ImageNoise", lambda *_: lambda like: torch.randn(like.shape, generator=generator).to(like)
     )
-    plan = samplers.plan_for("flash", patched, steps, spacing="diffusers")
-    result = samplers.run_sampler(patched, plan, prompt(), {"samples": 0 * x}, 0)["samples"]
+    plan = plan_for("flash", patched, steps, spacing="diffusers")
+    result = run_sampler(patched, plan, prompt(), {"samples": 0 * x}, 0)["samples"]
     assert close(ours.model.process_latent_in(result), x, 1e-4)
 
 
@@ -169,9 +169,9 @@ def test_the_published_schedules(tmp_path):
         comfy.sd.load_lora_for_models(m, None, tiny.style_lora(m), 1, 0)[0] for m in map(tiny.build, ("sd15", "sd3"))
     )
     for spacing, timesteps in (("adapter", [999, 749, 499, 249]), ("diffusers", [999, 759, 499, 259])):
-        sigmas = samplers.plan_for("flash", sd15, 4, spacing=spacing)[1]
+        sigmas = plan_for("flash", sd15, 4, spacing=spacing)[1]
         assert sd15.model.model_sampling.timestep(sigmas[:-1]).tolist() == timesteps
-    authors = samplers.plan_for("flash", sd3, 4, spacing="authors_sd3")[1]
+    authors = plan_for("flash", sd3, 4, spacing="authors_sd3")[1]
     assert authors.tolist() == pytest.approx([1, 0.8577, 0.6022, 0.0089, 0], abs=1e-4)
 
 
@@ -261,9 +261,9 @@ def test_our_flash_adapter_is_the_same_in_the_stock_loader_and_the_trainer(name,
     stock = comfy.sd.load_lora_for_models(tiny.build(name), None, load_file(path), 1, 0)[0]
     loaded = apply_adapter(tiny.build(name), path, 1, "flash")
     result = through_nodes(loaded, batch.shape)
-    plan = samplers.plan_for("flash", loaded, 4, denoise=0.5)
+    plan = plan_for("flash", loaded, 4, denoise=0.5)
     latent = {"samples": stock_noise(batch.shape, 1)}
-    assert close(*(samplers.run_sampler(m, plan, prompt(), latent, 0)["samples"] for m in (stock, loaded)), 1e-5)
+    assert close(*(run_sampler(m, plan, prompt(), latent, 0)["samples"] for m in (stock, loaded)), 1e-5)
     inside = generate(
         training.net,
         "flash",
@@ -332,8 +332,8 @@ def test_an_export_gives_our_output_in_diffusers_and_in_the_stock_loader(name, l
     monkeypatch.setattr(folder_paths, "filename_list_cache", {})
     with pytest.raises(FewStepError, match="in this model twice|do not stack"):
         apply_adapter(stock, files["diffusers"], 1, "flash")
-    plan = samplers.plan_for("flash", stock, 1)
-    result = samplers.run_sampler(stock, plan, prompt(), {"samples": 0 * x}, 0)["samples"]
+    plan = plan_for("flash", stock, 1)
+    result = run_sampler(stock, plan, prompt(), {"samples": 0 * x}, 0)["samples"]
     assert close(result, through_nodes(apply_adapter(ours, path, 1, "flash"), x.shape, 1), 1e-5)
     load_in_pipeline(name, theirs, files["diffusers"])
     assert close(their_output(theirs, name, x, timestep), expected, 2e-4)
@@ -360,11 +360,11 @@ def test_the_settings_for_other_programs_give_our_picture(steps, tmp_path, monke
 
     # ComfyUI starts from noise of size sigma, where the student expects the root of 1 + sigma squared.
     stock = comfy.sd.load_lora_for_models(ours, None, load_file(path), 1, 0)[0]
-    sampler, usual = samplers.plan_for("flash", stock, steps)
+    sampler, usual = plan_for("flash", stock, steps)
     errors = []
     for sigmas in (listed, usual):
         generator.manual_seed(5)
-        result = samplers.run_sampler(stock, (sampler, sigmas), prompt(), {"samples": 0 * x}, 0)["samples"]
+        result = run_sampler(stock, (sampler, sigmas), prompt(), {"samples": 0 * x}, 0)["samples"]
         errors.append((result - expected).norm() / expected.norm())
     assert errors[0] < 0.1 < errors[1]
 
@@ -374,14 +374,13 @@ def test_the_export_command_loses_nothing_and_says_what_the_file_reveals(tmp_pat
         flash_adapter(tiny.build("sdxl"), tmp_path / "adapter.safetensors", placed=True),
         tmp_path / "o.safetensors",
     )
-    parser = argparse.ArgumentParser()
-    add_export_command(parser.add_subparsers())
+    parser = build_parser()
 
     def run(adapter, file, *more):
         arguments = parser.parse_args(
             map(str, ["export", adapter, "--format", "kohya", "--output", file, "--comfyui", COMFYUI, *more])
         )
-        arguments.run(arguments)
+        _export(arguments)
 
     run(path, output)
     assert "my secret" in caplog.text

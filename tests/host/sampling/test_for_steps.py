@@ -9,7 +9,7 @@ from fewstep.adapter_file import read_adapter_info
 from fewstep.errors import FewStepError
 from fewstep.files import read_tensors
 from fewstep.host.sampling.adapters import apply_adapter
-from fewstep.host.sampling.samplers import plan_for_adapter, run_sampler
+from fewstep.host.sampling.own_samplers import plan_for_adapter, run_sampler
 from fewstep.samplers.noise import Stream
 from support import close, exported, in_trainer, jumble, prompt, stock_sample
 

@@ -11,7 +11,7 @@ import torch
 from fewstep.errors import FewStepError
 from fewstep.host.builtin import cifar10
 from fewstep.host.sampling.adapters import adapter_path, apply_adapter
-from fewstep.host.sampling.samplers import plan_for_adapter, run_sampler
+from fewstep.host.sampling.own_samplers import plan_for_adapter, run_sampler
 from fewstep.nodes.samplers import FewStepFlashSampler
 from fewstep.samplers.corrections import Corrections
 from random_adapters import LOWERED, random_adapter

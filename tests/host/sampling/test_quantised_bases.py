@@ -10,7 +10,7 @@ from fewstep.errors import FewStepError
 from fewstep.host.builtin import demo
 from fewstep.host.models.storage import true_weight
 from fewstep.host.sampling.adapters import apply_adapter, loaded_adapter
-from fewstep.host.sampling.samplers import plan_for_adapter, run_sampler
+from fewstep.host.sampling.own_samplers import plan_for_adapter, run_sampler
 from random_adapters import random_adapter
 from safetensors.torch import load_file
 from support import close, prompt

@@ -15,7 +15,7 @@ from fewstep.host.builtin import demo
 from fewstep.host.models.model_schedule import placement_for, schedule_of
 from fewstep.host.sampling import passes
 from fewstep.host.sampling.adapters import apply_adapter
-from fewstep.host.sampling.samplers import plan_for, plan_for_adapter, run_sampler
+from fewstep.host.sampling.own_samplers import plan_for, plan_for_adapter, run_sampler
 from fewstep.samplers.corrections import Corrections
 from random_adapters import random_adapter
 from support import close, prompt

@@ -62,8 +62,8 @@ def detach_residual(_module, args, kwargs, output):
 def test_a_detached_attention_mlp_or_residual_path_is_refused(name, precision, make_training, monkeypatch):
     training = make_training(name, precision=precision, gradient_checkpointing=False)
     net, batch = training.net, training.collate([1])
-    network, point = net.model.diffusion_model, checks.Answer(stock_noise(batch.shape), torch.tensor([0.6]), None, None)
-    found = {"sound": checks.gradient_problem(net, batch, point)}
+    network, point = net.model.diffusion_model, (stock_noise(batch.shape), torch.tensor([0.6]))
+    found = {"sound": checks.gradient_problem(net, batch, *point)}
     mlps = [module for key, module in network.named_modules() if MLP.search(key)]
     for cut, hooks in (
         ("mlp", lambda: [module.register_forward_hook(detach_mlp) for module in mlps]),
@@ -73,7 +73,7 @@ def test_a_detached_attention_mlp_or_residual_path_is_refused(name, precision, m
         ),
     ):
         handles = hooks()
-        found[cut] = checks.gradient_problem(net, batch, point)
+        found[cut] = checks.gradient_problem(net, batch, *point)
         for handle in handles:
             handle.remove()
     batch.conditions[0].options["transformer_options"]["optimized_attention_override"] = detached_attention
@@ -81,7 +81,7 @@ def test_a_detached_attention_mlp_or_residual_path_is_refused(name, precision, m
     monkeypatch.setattr(
         functional, "scaled_dot_product_attention", partial(detached_attention, functional.scaled_dot_product_attention)
     )
-    found["attention"] = checks.gradient_problem(net, batch, point)
+    found["attention"] = checks.gradient_problem(net, batch, *point)
     assert [cut for cut, problem in found.items() if not problem] == ["sound"]
     assert not any(weight.any() for key, weight in net.trainable("student").items() if "lora_B" in key)
 

@@ -5,9 +5,9 @@ from collections.abc import Callable, Collection, Iterable, Mapping
 from graphlib import CycleError, TopologicalSorter
 from typing import Any
 
-from ...errors import FewStepError
-from ...graph_file import Graph
+from .errors import FewStepError
 
+Graph = dict[str, dict[str, Any]]
 Link = list[Any]
 """A node's id, and the number of one of its outputs."""
 MAX_NODES = 2000
@@ -92,17 +92,23 @@ def wire_past(graph: Graph, key: str, name: str) -> None:
     take_out(graph, key, lambda *_: value)
 
 
+def switch_input(graph: Graph, key: str) -> str | None:
+    """The name of the input that a switch hands on. None for another node, or if the position is computed."""
+    inputs = graph[key]["inputs"]
+    position = inputs.get("select", inputs.get("switch", inputs.get("boolean")))
+    if is_link(position) and position[0] in graph and graph[position[0]]["class_type"].startswith("Primitive"):
+        position = graph[position[0]]["inputs"].get("value")
+    if "switch" not in graph[key]["class_type"].lower() or not isinstance(position, int):
+        return None
+    name = f"input{position}" if "select" in inputs else "on_true" if position else "on_false"
+    return name if name in inputs else None
+
+
 def settle_switches(graph: Graph) -> None:
-    """Wires past each switch whose position is typed in, so that its other branch is no part of the graph."""
+    """Removes ComfyUI's own switches with their unused branches. A pack's may have other outputs, so those run."""
     for key in in_order(graph):
-        inputs = graph[key]["inputs"]
-        if graph[key]["class_type"] == "ComfySwitchNode":
-            position = inputs.get("switch")
-            if link := links(graph, key).get("switch"):
-                is_typed = graph[link[0]]["class_type"] == "PrimitiveBoolean"
-                position = graph[link[0]]["inputs"].get("value") if is_typed else None
-            if isinstance(position, bool) and (chosen := "on_true" if position else "on_false") in inputs:
-                wire_past(graph, key, chosen)
+        if graph[key]["class_type"] == "ComfySwitchNode" and (name := switch_input(graph, key)):
+            wire_past(graph, key, name)
 
 
 def digest(graph: Graph, key: str, ignored: Callable[[str, str], bool], contents: Mapping[str, str]) -> str:
