@@ -97,7 +97,8 @@ def write_tensors(path: Path, tensors: dict[str, Tensor], metadata: dict[str, st
         # safetensors writes metadata in a random order. The header is JSON, after its length in eight bytes.
         with scratch.open("rb+") as file:
             header = json.loads(file.read(int.from_bytes(file.read(8), "little")))
-            header[METADATA] = dict(sorted(metadata.items()))
+            # Short values come first, so that any checksum lies in the bytes by which a run knows its own files.
+            header[METADATA] = dict(sorted(metadata.items(), key=lambda entry: (len(entry[1]), entry[0])))
             file.seek(8)
             file.write(json.dumps(header, separators=(",", ":"), ensure_ascii=False).encode())
 

@@ -53,7 +53,7 @@ def _curve(points: list[tuple[int, float]]) -> dict[str, Any]:
     return {"line": line, "low": low, "high": high, "first": points[0][0], "last": points[-1][0]}
 
 
-def _progress(points: list[dict[str, float]]) -> dict[str, Any]:
+def _progress(points: Sequence[Any]) -> dict[str, Any]:
     """The held-out distance against the training time. Both axes start at zero."""
     seconds = max(point["seconds"] for point in points) or 1
     top = max(point["distance"] + point["error"] for point in points) or 1
@@ -99,15 +99,14 @@ def _shown(settings: dict[str, Any]) -> dict[str, Any]:
 
 
 def report_page(
-    history: dict[str, list[tuple[int, float]]], settings: dict[str, Any], rounds: dict[str, Any], **parts: Any
+    history: dict[str, list[tuple[int, float]]], settings: dict[str, Any], points: Sequence[Any], **parts: Any
 ) -> str:
-    """`rounds` is what rounds.json holds. `parts` go to the template as they are."""
+    """`points` are those of the quality against time. `parts` go to the template as they are."""
     template = Environment(autoescape=True).from_string(TEMPLATE.read_text(encoding="utf-8"))
     return template.render(
         curves={name: _curve(points) for name, points in sorted(history.items(), key=_order)},
         meanings={name: MEANINGS.get(name, GRADIENT_MEANING if "gradient" in name else "") for name in history},
-        progress=_progress(rounds["points"]) if rounds.get("points") else None,
-        outlook=rounds.get("outlook", ""),
+        progress=_progress(points) if points else None,
         embedded=_embedded,
         settings=_shown(settings),
         columns=COLUMNS,

@@ -22,7 +22,7 @@ class Verdict(NamedTuple):
     lines: tuple[str, ...] = ()
     """The three answers, and then any advice."""
     is_good: bool = False
-    """Whether the pictures are as good as the user's own and, unless the sampler adds fresh noise, the same ones."""
+    """Whether the pictures are as good as the user's own and, unless a sampler adds fresh noise, the same ones."""
 
     def __str__(self) -> str:
         return "\n".join((self.headline, *self.lines))
@@ -66,8 +66,11 @@ def verdict(comparison: Comparison, row: ScoredSetup, count_key: str, outlook: s
         return Verdict("Too few pictures to judge.", (f"Raise {count_key} to {USUAL_PICTURES}.",))
     same, good = _is_same(score), _is_as_good(score)
     likeness = f"{same} (likeness {score.likeness:.0f})"
-    if row.setup.adds_noise and same != YES:
-        same, likeness = YES, "not meant to be, since its sampler adds fresh noise"
+    # Fresh noise on either side changes the picture, so then only the look is asked for.
+    has_fresh_noise = comparison.own.setup.adds_noise
+    if same != YES and (has_fresh_noise or row.setup.adds_noise):
+        whose = "your" if has_fresh_noise else "its"
+        same, likeness = YES, f"not meant to be. Seeds draw other pictures, since {whose} sampler adds fresh noise"
     answers = (f"Same picture: {likeness}.", f"As good: {good} ({row}).", _speed(comparison, row))
     more_pictures = f"Raise {count_key} to {4 * count} to be sure."
 
@@ -81,7 +84,11 @@ def verdict(comparison: Comparison, row: ScoredSetup, count_key: str, outlook: s
         against_rival = f"Training has changed nothing since {rival.setup.name}."
     elif rival and not score.beats(rival.score):
         against_rival = f"It is not clearly better than {rival.setup.name}."
-    if _is_same(free.score) == _is_as_good(free.score) == YES and not score.beats(free.score):
+    if (
+        (has_fresh_noise or _is_same(free.score) == YES)
+        and _is_as_good(free.score) == YES
+        and not score.beats(free.score)
+    ):
         return said("You need no adapter.", f"This is good already, at the same cost: {_described(free)}.")
     if same == good == YES:
         return said("Good.", against_rival)

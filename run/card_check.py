@@ -20,6 +20,7 @@ from comfyui_version import __version__ as comfyui
 from ..host.models.full_size import MODELS, full_size_graph
 from ..host.network import card
 from ..training.config_file import build_config
+from ..training.rounds import round_end
 from .costs import seconds_per_update
 from .setup.builder import Run, open_run
 from .setup.checks import require_sound
@@ -89,9 +90,9 @@ def _check_model(report: Report, name: str, seconds: float, settings: dict[str, 
 
 def _time_updates(run: Run, seconds: float) -> None:
     update, steps = seconds_per_update(run, seconds), run.plan.config.steps
-    log.info(
-        "Measured: %.2f s an update with its rollouts, so %.2f hours for %d.", update, update * steps / 3600, steps
-    )
+    log.info("Measured: %.2f s an update with its rollouts.", update)
+    for name, count in (("first round", round_end(0, steps)), ("limit", steps)):
+        log.info("  So the %d updates of a run's %s take %.0f minutes.", count, name, update * count / 60)
     peaks = (card.peak_bytes(device) / GIB for device in (run.net.device, torch.device("cpu")))
     log.info("Measured: a peak of %.1f GiB on the device in these updates, and %.1f GiB of RAM so far.", *peaks)
 

@@ -4,12 +4,14 @@ import logging
 import math
 import tempfile
 import time
+from bisect import bisect_right
 from collections.abc import Callable
 from dataclasses import dataclass
 from datetime import timedelta
 from functools import partial
 from pathlib import Path
 from statistics import fmean, stdev
+from typing import NamedTuple
 
 import psutil
 import torch
@@ -17,11 +19,15 @@ from tqdm import tqdm
 
 from ..files import write_tensors
 from ..host.network import card
+from ..training.config import Config
+from ..training.controller import VALIDATE_EVERY
 from ..training.processes import any_process, shared_out
 from ..training.rollouts import RolloutPool, RolloutSettings, guided_velocity
+from ..training.rounds import round_end
 from ..training.settings import PHASES
-from .finish import report_work
-from .setup.builder import Run
+from ..training.validation import VALIDATION_PICTURES
+from .finish import Work, report_work
+from .setup.builder import Run, open_run
 from .setup.examples import COLUMNS
 from .storage.saves import SavedRun
 from .storage.snapshots import MOST_KEPT
@@ -30,6 +36,7 @@ log = logging.getLogger("fewstep")
 
 # Updates differ in how many rows meet the critic. Each kind is timed until its mean is this sure, within these limits.
 RELATIVE_ERROR, LEAST_UPDATES, MOST_UPDATES, MOST_SECONDS = 0.03, 6, 40, 120
+MOST_STEPS = 10_000_000
 
 
 def seconds_per_update(run: Run, most_seconds: float = MOST_SECONDS) -> float:
@@ -56,34 +63,72 @@ def _is_enough(times: list[float], steps: int) -> bool:
     return is_sure or len(times) >= min(MOST_UPDATES, steps / PHASES)
 
 
+class Seconds(NamedTuple):
+    once: float = 0
+    per_round: float = 0
+    per_update: float = 0
+
+
 @dataclass(frozen=True)
 class Costs:
-    once: dict[str, float]
-    """The seconds that do not grow with the run's length."""
-    each: dict[str, float]
-    """Seconds for each update."""
+    config: Config
+    saved: SavedRun
+    seconds: dict[str, Seconds]
     encoded_bytes: int
     saved_bytes: int
+    device: torch.device
 
     @classmethod
-    def of(cls, run: Run) -> "Costs":
-        """`run` is a trial."""
-        config, starting = run.plan.config, time.time() - psutil.Process().create_time()
-        update, (teacher, student, decoding) = seconds_per_update(run), _picture_seconds(run)
-        saving, saved_bytes = _cost_of_saves(run)
-        preview = COLUMNS * sum(steps * student + decoding for steps in run.info.shown_steps)
-        work = report_work(run.plan, run.info, len(run.net.path.levels) - 1)
-        report = sum(map(math.prod, zip(work, (teacher, student, decoding), strict=True)))
-        once = {"starting": starting, "encoding": run.encoding.seconds, "the report": report}
-        each = {"updates": update, "saves": saving / config.save_every}
-        each["previews"] = preview / (config.preview_every or math.inf)
-        return cls(once, each, run.encoding.bytes, saved_bytes)
+    def measure(cls, config: Config, confine_to: Path | None) -> "Costs":
+        started = time.time()
+        with open_run(config, confine_to, is_trial=True) as run:
+            config, info, opening = run.plan.config, run.info, time.time() - started
+            update, prices, (saving, saved_bytes) = seconds_per_update(run), _picture_seconds(run), _cost_of_saves(run)
 
-    def last_step(self, hours: float, saved: SavedRun) -> int:
+        def priced(work: Work) -> float:
+            return sum(amount * price for amount, price in zip(work, prices, strict=True))
+
+        own_steps = len(run.net.path.levels) - 1
+        validation = priced(Work(0, VALIDATION_PICTURES * info.usual_steps))
+        preview = COLUMNS * priced(Work(0, sum(info.shown_steps), len(info.shown_steps)))
+        seconds = {
+            # Each round loads the model again.
+            "starting": Seconds(started - psutil.Process().create_time(), per_round=opening),
+            "encoding": Seconds(run.encoding.seconds),
+            "updates": Seconds(per_update=update),
+            "validation": Seconds(
+                VALIDATION_PICTURES * priced(Work(own_steps, 0)), validation, validation / VALIDATE_EVERY
+            ),
+            "saves": Seconds(0, saving, saving / config.save_every),
+            "previews": Seconds(per_update=preview / (config.preview_every or math.inf)),
+            "reports": Seconds(*map(priced, report_work(run.plan, info, own_steps))),
+        }
+        return cls(config, run.plan.saved, seconds, run.encoding.bytes, saved_bytes, run.net.device)
+
+    def round_ends(self, steps: int) -> list[int]:
+        ends = [self.saved.step]
+        while ends[-1] < steps:
+            ends.append(round_end(ends[-1], steps) if self.config.objective.counts else steps)
+        return ends[1:]
+
+    def until(self, step: int) -> dict[str, float]:
+        """The seconds of each kind of work, from the last save to the report of `step`."""
+        rounds, updates = len(self.round_ends(step)), max(0, step - self.saved.step)
+        return {
+            name: once + rounds * a_round + updates * update for name, (once, a_round, update) in self.seconds.items()
+        }
+
+    def last_step(self) -> int:
         """`hours` is the whole run's time, in which it starts twice: once to be timed."""
-        spent = saved.identity["hours"] * saved.step / saved.identity["steps"] if saved.identity.get("hours") else None
-        left = (hours - (spent or 0)) * 3600 - sum(self.once.values()) - self.once["starting"]
-        return max(1, round(left / sum(self.each.values())) + (0 if spent is None else saved.step))
+        config, before = self.config, self.saved.identity
+        if not config.hours:
+            return config.steps
+        spent = before["hours"] * self.saved.step / before["steps"] if before.get("hours") else 0
+        # Half an update more rounds to the nearest step.
+        left = (config.hours - spent) * 3600 - sum(self.seconds["starting"]) + self.seconds["updates"].per_update / 2
+        first = self.saved.step + 1
+        fitting = bisect_right(range(first, MOST_STEPS), left, key=lambda step: sum(self.until(step).values()))
+        return max(1, fitting + (self.saved.step if spent else 0))
 
 
 def _cost_of_saves(run: Run) -> tuple[float, int]:
@@ -109,15 +154,23 @@ def _picture_seconds(run: Run) -> list[float]:
     return [min(card.seconds_of(each, net.device) for _ in range(2)) / rows for each in work]
 
 
-def announce_costs(run: Run) -> None:
-    costs, config, device = Costs.of(run), run.plan.config, run.net.device
-    left = max(
-        0, (costs.last_step(config.hours, run.plan.saved) if config.hours else config.steps) - run.plan.saved.step
+def _clock(seconds: float) -> str:
+    return str(timedelta(seconds=round(seconds)))
+
+
+def announce_costs(costs: Costs) -> None:
+    steps, device = costs.last_step(), costs.device
+    first = min(costs.round_ends(steps), default=steps)
+    parts, first_time = costs.until(steps), _clock(sum(costs.until(first).values()))
+    log.info(
+        "Estimated time: %s to the adapter and verdict of step %d, and %s at most, to step %d.",
+        first_time,
+        first,
+        _clock(sum(parts.values())),
+        steps,
     )
-    parts = costs.once | {name: left * seconds for name, seconds in costs.each.items()}
-    parts[f"{left} updates of {costs.each['updates']:.2f} s"] = parts.pop("updates")
-    listed = ", ".join(f"{name} {timedelta(seconds=round(seconds))}" for name, seconds in parts.items())
-    log.info("Estimated time: %s (%s)", timedelta(seconds=round(sum(parts.values()))), listed)
+    listed = ", ".join(f"{name} {_clock(seconds)}" for name, seconds in parts.items())
+    log.info("  %s. An update takes %.2f s.", listed, costs.seconds["updates"].per_update)
     sizes = (costs.encoded_bytes + costs.saved_bytes, costs.encoded_bytes, costs.saved_bytes)
     amounts = (tqdm.format_sizeof(size, "B") for size in sizes)
     log.info("Disk: %s (%s for the encoded data, %s for saves and adapters)", *amounts)

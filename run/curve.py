@@ -35,13 +35,18 @@ def outlook(points: list[Point]) -> str:
     return f"Another hour is likely to bring the pictures about {1 - ratio**doublings:.0%} nearer to the teacher's."
 
 
+def read_points(folder: RunFolder) -> list[Point]:
+    try:
+        return json.loads(folder.rounds.read_bytes())["points"]
+    except (OSError, ValueError, LookupError, TypeError):
+        return []
+
+
 class Curve:
     """Not part of the save, which must not depend on the clock."""
 
     def __init__(self, folder: RunFolder, step: int) -> None:
-        self.folder, self.points = folder, list[Point]()
-        with suppress(OSError, ValueError, LookupError, TypeError):
-            self.points = [point for point in json.loads(folder.rounds.read_bytes())["points"] if point["step"] <= step]
+        self.folder, self.points = folder, [point for point in read_points(folder) if point["step"] <= step]
         self._origin = time.monotonic() - (self.points[-1]["seconds"] if self.points else 0)
 
     def add(self, step: int, distance: float, error: float, ends_round: bool) -> None:

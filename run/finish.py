@@ -4,7 +4,7 @@ import json
 import logging
 from dataclasses import dataclass
 from itertools import islice
-from typing import Any
+from typing import Any, NamedTuple
 
 import comfy.model_management
 
@@ -17,7 +17,7 @@ from ..evaluation.report import report_page, worst_pairs
 from ..evaluation.score import LEAST_FOR_KID
 from ..evaluation.store import BatchStore
 from ..evaluation.verdict import LEAST_CLIPS, Verdict, verdict
-from ..events import Bar, Done, Progress, report
+from ..events import Bar, Progress, report
 from ..files import SNAPSHOTS_NAME, checksum
 from ..host.capture.input_images import Pictures
 from ..host.capture.shorthand import Source
@@ -30,10 +30,11 @@ from ..host.sampling.drawing import ImageGenerator
 from ..host.sampling.model_card import model_card
 from ..host.sampling.solvers import SAMPLERS
 from ..training.config import Config
+from ..training.trainer import History
+from .curve import outlook, read_points
 from .setup.builder import Run
 from .setup.plan import Plan
 from .storage.folder import RunFolder, free_path
-from .storage.saves import History
 
 log = logging.getLogger("fewstep")
 CONSOLE_ONLY = {"console_only": True}
@@ -48,6 +49,12 @@ MOST_SUBJECTS = 64
 # Raise this when a measure or a way to draw changes, so that no run mixes old pictures with new ones.
 STORE_VERSION = 1
 TRAIN_LONGER = "To train longer, raise the run's steps or hours, and it goes on from there."
+
+
+class Work(NamedTuple):
+    teacher_steps: float
+    student_steps: float
+    decodings: float = 0
 
 
 @dataclass(frozen=True)
@@ -72,6 +79,7 @@ class Ending:
     warnings: list[str]
     remark: str | None
     """On how the training went."""
+    is_finished: bool
 
     @classmethod
     def of(cls, run: Run) -> "Ending":
@@ -84,7 +92,7 @@ class Ending:
             config,
             teacher.source,
             run.trainer.step,
-            run.history,
+            run.trainer.history,
             count,
             _is_video(teacher),
             [prompts.dataset.inputs(number) for number in islice(numbers, min(MOST_SUBJECTS, max(SHOWN, subjects)))],
@@ -94,6 +102,7 @@ class Ending:
             [str(path) for path in teacher.files.values()],
             run.data.dataset.findings.warnings(),
             run.trainer.remark,
+            run.trainer.is_finished,
         )
 
 
@@ -122,42 +131,32 @@ def _described(teacher: Teacher) -> dict[str, str]:
     return {name: text for name, text in parts.items() if text}
 
 
-def report_work(plan: Plan, info: AdapterInfo, own_steps: int) -> tuple[int, int, int]:
-    """About how many steps the teacher and the student take for a first report, and how many pictures are decoded.
-
-    A later round draws only the student's rows.
-    """
+def report_work(plan: Plan, info: AdapterInfo, own_steps: int) -> tuple[Work, Work]:
+    """About what a run's reports draw once, and what each of them draws again: the new adapter's rows."""
     count, is_video = max(SHOWN, _sample_count(plan)), _is_video(plan.teacher)
     searched = LEAST_FOR_KID * len(SAMPLERS) if count >= LEAST_FOR_KID and not is_video else 0
-    # The last row is the untrained student's.
-    rows = [*_student_steps(info, is_video), info.usual_steps]
     # The plain sampler draws at the adapter's steps, and at about half as many for equal time.
     teacher = count * own_steps + (count + searched) * info.usual_steps * 3 // 2
-    return teacher, count * sum(rows), count * (3 + len(rows)) + 2 * searched
+    once, rows = Work(teacher, count * info.usual_steps, 4 * count + 2 * searched), _student_steps(info, is_video)
+    return once, Work(0, count * sum(rows), count * len(rows))
 
 
 def _student_steps(info: AdapterInfo, is_video: bool) -> tuple[int, ...]:
     return (info.usual_steps,) if is_video else info.shown_steps
 
 
-def finish(folder: RunFolder, ending: Ending) -> Verdict | None:
-    """Writes the report unless it is there, and returns its verdict. A failure gives None, and never ends the run.
+def finish(folder: RunFolder, ending: Ending) -> None:
+    """Writes the report unless it is there. A failure never ends the run.
 
     An interrupt stops it at once. Whatever it has drawn is kept in the run's folder for the next call.
     """
-    said = None
     log.info("Adapter: %s", folder.adapter, extra=CONSOLE_ONLY)
     try:
         if not _is_reported(folder, ending):
             _report(folder, ending)
-        record = folder.record()
-        headline, *lines = record["verdict"].splitlines()
-        said = Verdict(headline, tuple(lines), record.get("is_good", False))
-        log.info("Verdict: %s\nReport: %s", said, folder.report, extra=CONSOLE_ONLY)
+        log.info("Verdict: %s\nReport: %s", folder.record()["verdict"], folder.report, extra=CONSOLE_ONLY)
     except Exception as error:
         log.warning("The adapter is saved, but its report failed. Run again to write it. %s", error)
-    report(Done(str(folder.adapter), folder.state().verdict or "Not judged: the report failed.", ending.files))
-    return said
 
 
 def _asked(ending: Ending) -> dict[str, Any]:
@@ -216,7 +215,7 @@ def _compare(
     return judge.compare(own, plain, judged, rivals, others, untrained=untrained)
 
 
-def _verdict(ending: Ending, comparison: Comparison, failure: FewStepError | None, outlook: str) -> Verdict:
+def _verdict(ending: Ending, comparison: Comparison, failure: FewStepError | None, advice: str) -> Verdict:
     if failure:
         said = Verdict("Not judged.", (f"{failure} Then run again.",))
     elif ending.config.from_scratch or ending.config.method == "flow":
@@ -224,15 +223,8 @@ def _verdict(ending: Ending, comparison: Comparison, failure: FewStepError | Non
     else:
         lacks_prompts = len(comparison.own.score.likenesses) < ending.count
         count_key = "the number of prompts in validation" if lacks_prompts else "report_samples"
-        said = verdict(comparison, comparison.judged[0], count_key, outlook)
+        said = verdict(comparison, comparison.judged[0], count_key, advice)
     return said._replace(lines=(*said.lines, ending.remark)) if ending.remark else said
-
-
-def _read_rounds(folder: RunFolder) -> dict[str, Any]:
-    try:
-        return json.loads((folder.path / "rounds.json").read_bytes())
-    except (OSError, ValueError):
-        return {}
 
 
 def _usage(folder: RunFolder, info: AdapterInfo) -> dict[str, str]:
@@ -275,15 +267,20 @@ def _report(folder: RunFolder, ending: Ending) -> None:
             clip_score = ClipScore(config.clip_model) if config.clip_model else None
             judge = Judge(count, SHOWN, {"scores": dino}, bar.advance_to, clip_score, store, INSPECTED)
         comparison = _compare(folder, ending, info, generator, judge, is_scored=bool(dino))
-    rounds = _read_rounds(folder)
-    said = _verdict(ending, comparison, failure, rounds.get("outlook") or TRAIN_LONGER)
+    points = read_points(folder)
+    advice = outlook(points)
+    if ending.is_finished:
+        # A run that ended before its limit has gained nothing lately, which its remark says.
+        advice = f"{advice} {TRAIN_LONGER}" if ending.step >= config.steps else ""
+    said = _verdict(ending, comparison, failure, advice)
     captions = generator.first_captions(min(SHOWN, count))
     picture, scores = comparison.picture(captions, has_scores=bool(dino)), comparison.table() if dino else {}
     worst = worst_pairs(comparison.own, comparison.judged[0], generator.captions) if dino and comparison.judged else []
     page = report_page(
         ending.history,
         config.flat(),
-        rounds,
+        points,
+        outlook=advice,
         picture=picture,
         worst=worst,
         title=f"{config.method.title()} adapter, after {ending.step} updates",

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from ..errors import FewStepError
 from ..training.processes import any_process, process_count
 from ..training.trainer import Trainer
-from .storage.saves import History, Saves
+from .storage.saves import Saves
 from .storage.snapshots import Snapshots
 
 log = logging.getLogger("fewstep")
@@ -72,7 +72,6 @@ class Loop:
     trainer: Trainer
     saves: Saves
     snapshots: Snapshots
-    history: History
 
     def run_round(self, requested: StopRequest, after_update: Callable[[dict[str, float]], None]) -> bool:
         """Returns False if it was asked to stop."""
@@ -80,9 +79,6 @@ class Loop:
         with suppress(Interrupted):
             while True:
                 losses = self._update()
-                for name, value in losses.items():
-                    if name != "held_out_error":
-                        self.history.setdefault(name, []).append((trainer.step, value))
                 is_stopping = any_process(requested.is_made)
                 if trainer.is_between_rounds or is_stopping:
                     self._insist_on_saving()
@@ -112,7 +108,7 @@ class Loop:
             self.snapshots.take(step, is_result=self.trainer.is_between_rounds)
         except (FewStepError, OSError) as error:
             log.warning("The snapshot of step %d failed, and the run goes on. %s", step, error)
-        self.saves.write(self.trainer, self.history)
+        self.saves.write(self.trainer)
 
     def _insist_on_saving(self) -> None:
         if not self._try_to_save():

@@ -5,6 +5,7 @@ import logging
 from contextlib import nullcontext
 from pathlib import Path
 
+from ..events import Done, report
 from ..host.capture.packs import packs_in
 from ..training.config import ADJUSTABLE, Config
 from ..training.processes import agreed
@@ -23,6 +24,7 @@ from .storage.snapshots import Snapshots
 log = logging.getLogger("fewstep")
 # The keys that may change on resuming, and with them the time of an update.
 COSTLY = set(ADJUSTABLE) - {"steps", "hours"}
+NOT_JUDGED = "Not judged: the report failed."
 
 
 def train(config: Config, confine_to: Path | None = None) -> Config | None:
@@ -38,13 +40,14 @@ def train(config: Config, confine_to: Path | None = None) -> Config | None:
                 trains = agreed(not (is_unjudged or _has_ended(run, folder)))
                 if not (_lead(run, folder, trains) if is_main else not trains or follow_round(trainer)):
                     return None
-                ending, is_finished, may_stop = Ending.of(run), trainer.is_finished, run.plan.may_stop
+                ending, may_stop = Ending.of(run), run.plan.may_stop
             # The report loads the model afresh, as the user will.
             del run, trainer
             gc.collect()
             if is_main:
                 finish(folder, ending)
-            if agreed(is_finished or (may_stop and folder.is_judged_good(ending.step))):
+            if agreed(ending.is_finished or (may_stop and folder.is_judged_good(ending.step))):
+                report(Done(str(folder.adapter), folder.state().verdict or NOT_JUDGED, ending.files))
                 return complete
             steps, is_first = None, False
 
@@ -54,8 +57,7 @@ def _has_ended(run: Run, folder: RunFolder) -> bool:
 
 
 def dry_run(config: Config, confine_to: Path | None = None) -> None:
-    with open_run(config, confine_to, is_trial=True) as run:
-        announce_costs(run)
+    announce_costs(Costs.measure(config, confine_to))
     log.info("Dry run: nothing was trained or saved.")
 
 
@@ -68,9 +70,7 @@ def _steps_in_hours(config: Config, confine_to: Path | None) -> int | None:
     if before.get("hours") and all(before.get(key) == value for key, value in costly.items()):
         return None
     log.info("Timing a few updates, to see how many fit in %g hours.", config.hours)
-    with open_run(config, confine_to, is_trial=True) as run:
-        steps = agreed(Costs.of(run).last_step(config.hours, run.plan.saved))
-    del run
+    steps = agreed(Costs.measure(config, confine_to).last_step())
     gc.collect()
     return steps
 
@@ -89,7 +89,7 @@ def _lead(run: Run, folder: RunFolder, trains: bool) -> bool:
             log.info("Resuming at step %d, in the round that ends at %d.", trainer.step, trainer.controller.round_end)
         with Monitor(folder, trainer, Previews(run).draw) as monitor, stop_requests() as requested:
             run.net.before_call = requested.interrupt_if_overdue
-            goes_on = Loop(trainer, saves, snapshots, run.history).run_round(requested, monitor.after_update)
+            goes_on = Loop(trainer, saves, snapshots).run_round(requested, monitor.after_update)
     elif _has_ended(run, folder):
         log.info("This run is finished, at step %d. Raise steps to train further.", trainer.step)
     if trainer.remark:

@@ -30,6 +30,7 @@ MAX_GRADIENT_NORM = 1.0
 FATAL_SKIPS, SKIP_WINDOW = 3, 20
 CORRECTIONS_RATE = 0.012
 T = TypeVar("T")
+History = dict[str, list[tuple[int, float]]]
 
 
 class Trainer:
@@ -65,6 +66,8 @@ class Trainer:
         """Keeps a run that was given more steps from falling back to an earlier phase."""
         self.is_whole = True
         """False while only some of the weights have taken their step."""
+        self.history: History = {}
+        """The value of each loss at each step."""
         self._skipped: list[int] = []
         self._kept: dict[str, Tensor] = {}
         """The last good weights, in system memory."""
@@ -95,8 +98,13 @@ class Trainer:
         """Returns the losses, which a skipped update lacks, and `held_out` with its error if it was validated."""
         self._kept = self._kept or self._copy_of_student()
         # A run that was stopped while it validated has that to do first.
-        losses = {} if self.controller.is_due(self.step) else self.descend()
-        return losses | self._validate() if self.controller.is_due(self.step) else losses
+        losses = {} if self.controller.is_due(self.step) else self._recorded(self.descend())
+        return losses | self._recorded(self._validate()) if self.controller.is_due(self.step) else losses
+
+    def _recorded(self, losses: dict[str, float]) -> dict[str, float]:
+        for name in losses.keys() - {"held_out_error"}:
+            self.history.setdefault(name, []).append((self.step, losses[name]))
+        return losses
 
     def descend(self, progress: float | None = None) -> dict[str, float]:
         """An update without validation. Given `progress`, as it will be at that share of the run."""

@@ -5,9 +5,8 @@ import inspect
 from typing import Any, NamedTuple
 
 import comfy.samplers
-import torch
 
-from ..models.example import Example, picture_part
+from ..models.example import Example, is_stochastic
 
 OTHER_PICTURES = (
     "The graph's sampler adds fresh noise at each step, which no adapter can repeat. It learns the same look, and "
@@ -20,25 +19,6 @@ class RolloutSampler(NamedTuple):
     adds_noise: bool = False
     keeps_seeds: bool = True
     """Whether it ends at the picture that the graph draws from the same noise."""
-
-
-def is_stochastic(sampler: Any, example: Example) -> bool:
-    """Runs it with two seeds on a linear stand-in for the model, which needs no weights."""
-    guider = comfy.samplers.CFGGuider(example.guider.model_patcher)
-    guider.inner_model, guider.conds = example.guider.model_patcher.model, {}
-    latent = torch.zeros_like(picture_part(example.latent))
-    noise = torch.randn(latent.shape, generator=torch.Generator().manual_seed(0))
-
-    def halve(call: dict[str, Any]) -> list[torch.Tensor]:
-        return [call["input"] / 2 for _ in call["conds"]]
-
-    def sample(seed: int) -> torch.Tensor:
-        options = {"sampler_calc_cond_batch_function": halve, "transformer_options": {"sample_sigmas": example.sigmas}}
-        arguments = {"model_options": options, "seed": seed}
-        return sampler.sample(guider, example.sigmas.clone(), arguments, None, noise, latent, None, True)
-
-    with torch.random.fork_rng([]):
-        return not torch.allclose(sample(1), sample(2), equal_nan=True)
 
 
 def _without_eta(sampler: Any) -> Any:

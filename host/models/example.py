@@ -148,3 +148,22 @@ def decoded(vae: Any, samples: Any) -> Tensor:
     pictures = vae.decode(picture_part(samples).float())[..., :3]
     frames = pictures if pictures.ndim == 5 else pictures[:, None]
     return (frames.float().cpu().clamp(0, 1) * 255).round().byte()
+
+
+def is_stochastic(sampler: Any, example: Example) -> bool:
+    """Runs it with two seeds on a linear stand-in for the model, which needs no weights."""
+    guider = comfy.samplers.CFGGuider(example.guider.model_patcher)
+    guider.inner_model, guider.conds = example.guider.model_patcher.model, {}
+    latent = torch.zeros_like(picture_part(example.latent))
+    noise = torch.randn(latent.shape, generator=torch.Generator().manual_seed(0))
+
+    def halve(call: dict[str, Any]) -> list[torch.Tensor]:
+        return [call["input"] / 2 for _ in call["conds"]]
+
+    def sample(seed: int) -> torch.Tensor:
+        options = {"sampler_calc_cond_batch_function": halve, "transformer_options": {"sample_sigmas": example.sigmas}}
+        arguments = {"model_options": options, "seed": seed}
+        return sampler.sample(guider, example.sigmas.clone(), arguments, None, noise, latent, None, True)
+
+    with torch.random.fork_rng([]):
+        return not torch.allclose(sample(1), sample(2), equal_nan=True)

@@ -16,7 +16,7 @@ from torch import Tensor
 from ...adapter_file import read_adapter_info, read_weights
 from ...evaluation.judge import ImageBatch, SamplerSetup
 from ...samplers.noise import Stream
-from ..models.example import Example, decoded
+from ..models.example import Example, decoded, is_stochastic
 from ..models.loading import quick_digest
 from ..models.lora_keys import lora_patches
 from .adapters import apply_adapter, loaded_adapter
@@ -43,7 +43,9 @@ class ImageGenerator:
         return list(islice(cycle(self.captions), count))
 
     def own(self, name: str = "Your settings") -> SamplerSetup:
-        return self._setup(name, len(self.example(0).sigmas) - 1, lambda example: example)
+        first = self.example(0)
+        setup = self._setup(name, len(first.sigmas) - 1, lambda example: example)
+        return replace(setup, adds_noise=is_stochastic(first.sampler, first))
 
     def solver(self, solver: Solver, steps: int, name: str = "No adapter") -> SamplerSetup:
         return self._setup(name, steps, lambda example: solver.applied(example, steps), str(solver))

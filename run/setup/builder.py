@@ -32,7 +32,7 @@ from ..memory.manager import MemoryManager
 from ..memory.probe import MemoryProbe
 from ..storage.folder import RunFolder
 from ..storage.rollout_files import RolloutFiles
-from ..storage.saves import History, resume
+from ..storage.saves import resume
 from .blame import naming_the_node
 from .checks import require_sound, stock_picture
 from .examples import Collator, Data, check_data
@@ -55,7 +55,6 @@ class Run:
     memory: MemoryManager
     trainer: Trainer
     probe: MemoryProbe
-    history: History
     encoding: Cost
     """In a trial, what encoding all of the data would take."""
 
@@ -127,14 +126,15 @@ def open_run(
             held_out = lru_cache(1)(lambda number: collate(data.validation[number]))
             validation = build_validation(memory.split_net, config, held_out, plan.usual_guidance, store)
             trainer = _make_trainer(plan, memory, batches, validation, store, start, is_trial)
-            history = {} if is_trial else resume(plan.saved, trainer)
+            if not is_trial:
+                resume(plan.saved, trainer)
 
             probe = MemoryProbe(memory, trainer, lambda count: collate([data.heaviest] * count))
             probe.fit_to_card(decodes=is_main)
             if checked:
                 check(teacher, net, probe.copies(1), picture)
         info = info.model_copy(update={"placement": net.placement, "embedder": net.survey.embedder})
-        yield Run(plan, info, data, collate, batches, net, memory, trainer, probe, history, encoding)
+        yield Run(plan, info, data, collate, batches, net, memory, trainer, probe, encoding)
 
 
 def _rollout_settings(config: Config) -> list[object]:

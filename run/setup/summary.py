@@ -49,6 +49,11 @@ def announce(plan: Plan, dataset: Dataset, device: torch.device) -> None:
     log.info(
         "Plan: %s on %s, task %s, guidance %g-%g", config.method, teacher.family.name, config.task, *config.guidance
     )
+    is_open = plan.may_stop and config.objective.counts
+    sooner = " The run ends sooner if the adapter is good, or if a round gains nothing." if is_open else ""
+    log.info("  limit: %d steps.%s", config.steps, sooner)
+    if config.objective.counts and (first := round_end(plan.saved.step, config.steps)) < config.steps:
+        log.info("  An adapter and its verdict come at step %d, and again whenever the steps have doubled.", first)
     loras = ", ".join(f"{name} at {strength:g}" for name, strength in teacher.loras.items())
     parts = [f"prediction type {prediction_type(sampling)}", shift_label(sampling), f"LoRAs: {loras or 'none'}"]
     parts += [f"negative prompt {config.negative_prompt!r}"] * bool(config.negative_prompt)
@@ -63,8 +68,4 @@ def announce(plan: Plan, dataset: Dataset, device: torch.device) -> None:
     for prompt in dataset.sample_captions():
         log.info("  such as: %s", prompt[:300])
     place = f"{process_count()} {device.type} process(es)"
-    log.info("  %d steps of %d images on %s in %s", config.steps, config.images_per_update, place, plan.dtype)
-    if config.objective.counts and (first := round_end(0, config.steps)) < config.steps:
-        log.info("  The first adapter and verdict come at step %d, and again whenever the steps have doubled.", first)
-        if plan.may_stop:
-            log.info("  The run ends before its limit if the adapter is good, or if a round gains nothing.")
+    log.info("  %d images an update, on %s in %s", config.images_per_update, place, plan.dtype)

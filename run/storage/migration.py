@@ -33,11 +33,10 @@ def migrated_header(header: dict[str, Any], step: int) -> dict[str, Any]:
 
 def migrated_state(state: dict[str, Tensor], fresh: Mapping[str, Tensor], is_finished: bool) -> dict[str, Tensor]:
     """Formats 1 to 3 go on from their last good weights at the default rate. `fresh` is a new trainer's state."""
-    step = state["step"].double()
     # Formats 1 and 2 learnt no corrections, which is the same as zeros.
     missing = {name: torch.zeros_like(value) for name, value in fresh.items() if name.startswith("corrections/")}
-    controller = {name: value for name, value in fresh.items() if name.startswith("controller/")}
-    controller |= {f"controller/{name}": step for name in ("schedule_start", "validated_step", "kept_step")}
+    step = state["step"].double()
+    controller = {f"controller/{name}": step for name in ("schedule_start", "validated_step", "kept_step")}
     controller["controller/is_searching"] = torch.tensor(False)
     if is_finished:
         controller |= {"controller/last_round_end": step, "controller/has_converged": torch.tensor(True)}

@@ -8,6 +8,7 @@ from typing import Any
 
 from ...errors import FewStepError
 from ...graph_file import read_graph
+from ...training.config import KEYS
 from .folder import RunFolder
 
 MODEL_KEYS = ("model", "text_encoder", "vae", "control", "loras", "init")
@@ -61,7 +62,9 @@ def recorded_settings(path: Path) -> dict[str, Any]:
         return path.name if path.anchor and not os.path.exists(name) else name
 
     try:
-        settings = json.loads(folder.needs.read_bytes())["settings"] | {"output": str(path)}
+        recorded = json.loads(folder.needs.read_bytes())["settings"]
+        # The release that began the run may have had keys that this one lacks.
+        settings = {key: value for key, value in recorded.items() if key in KEYS} | {"output": str(path)}
         settings = _renamed(settings, ("workflow",), lambda name: str(path / name))
         for key, copy in _places_for_data(settings, folder).items():
             if not os.path.exists(settings[key]):

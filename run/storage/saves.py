@@ -29,8 +29,6 @@ DIGESTS = {
     "contents": "other prompts or pictures",
 }
 
-History = dict[str, list[tuple[int, float]]]
-
 
 @dataclass(frozen=True)
 class SavedRun:
@@ -124,19 +122,18 @@ def require_same(saved: SavedRun, config: Config, user_set_keys: frozenset[str],
         )
 
 
-def resume(saved: SavedRun, trainer: Trainer) -> History:
+def resume(saved: SavedRun, trainer: Trainer) -> None:
+    """What this release trains and the save lacks starts anew, and what only the save has is left out."""
     if saved.path is None:
-        return {}
-    state = read_tensors(saved.path)
+        return
+    state, fresh = read_tensors(saved.path), trainer.state_dict()
     if not any(name.startswith("controller/") for name in state):
-        state = migrated_state(state, trainer.state_dict(), saved.is_finished)
-    trainer.load_state_dict(state)
+        state = migrated_state(state, fresh, saved.is_finished)
+    trainer.load_state_dict(fresh | state)
     trainer.least_progress = saved.progress if saved.step else 0.0
-    return {
-        key.removeprefix("history/"): [(int(step), value) for step, value in points.tolist()]
-        for key, points in state.items()
-        if key.startswith("history/")
-    }
+    for name, points in state.items():
+        if name.startswith("history/"):
+            trainer.history[name.removeprefix("history/")] = [(int(step), value) for step, value in points.tolist()]
 
 
 class Saves:
@@ -150,7 +147,8 @@ class Saves:
         self.step = saved.step if saved.path == self.folder.save else None
         """That of the last save, if it is sound."""
 
-    def write(self, trainer: Trainer, history: History) -> None:
+    def write(self, trainer: Trainer) -> None:
+        history = trainer.history
         curves = {f"history/{name}": torch.tensor(points, dtype=torch.float64) for name, points in history.items()}
         state = {name: value.detach().cpu() for name, value in (trainer.state_dict() | curves).items()}
         header = json.dumps(self.header | {"progress": trainer.progress, "finished": trainer.is_finished})

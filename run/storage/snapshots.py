@@ -36,7 +36,7 @@ class Snapshots:
     def keep_adapter(self, saved: SavedRun) -> None:
         """Makes it one of the results, if it is not: in a run of format 1 or 2, or after that copy was lost."""
         folder = self.folder
-        if not self._is_sound(folder.adapter) or any(_is_copy(folder.adapter, path) for path in folder.results()):
+        if not self._is_sound(folder.adapter) or self._is_a_result(folder.adapter):
             return
         step = folder.record().get("steps", saved.step if saved.is_finished else 0)
         if not self._is_sound(folder.result(step)):
@@ -56,10 +56,13 @@ class Snapshots:
                 folder.remove(path)
         elif folder.adapter.exists():
             log.warning("%s was damaged or replaced, so it is written again.", folder.adapter.name)
-        if folder.adapter.exists() and not folder.is_own(folder.adapter):
+        if folder.adapter.exists() and not self._is_a_result(folder.adapter):
             aside = folder.adapter.rename(free_path(folder.adapter.with_stem("adapter_found")))
             log.warning("The file that was in the adapter's place is now %s.", aside.name)
         folder.copy(folder.result(step), folder.adapter)
+
+    def _is_a_result(self, path: Path) -> bool:
+        return any(_is_copy(path, result) for result in self.folder.results())
 
     def _is_sound(self, path: Path) -> bool:
         try:

@@ -152,7 +152,7 @@ class CountedRehearsal(MemoryProbe):
         optimiser = self.count(lambda: [muon.step() for muon in muons])
         for muon in muons:
             muon.state.clear()
-        rollouts = _times(step, settings.teacher_steps / settings.rollout_reuse)
+        rollouts = _times(step, settings.steps_of(run.net.path) / settings.reuse_of(run.net.path))
         return Parts(step, rollouts, _times(one_pass, images / fit.images), optimiser)
 
 

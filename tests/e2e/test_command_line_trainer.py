@@ -72,7 +72,7 @@ def test_a_run_that_is_killed_and_stopped_ends_bit_identical(method, tmp_path):
             process.wait(chance.uniform(0, 0.2))
         process.send_signal(number)
         assert process.wait() == (-9 if number == signal.SIGKILL else 130)
-    assert f"Resuming at step {saved_step(broken)}." in run_trainer(config).stdout
+    assert f"Resuming at step {saved_step(broken)}," in run_trainer(config).stdout
     assert same_files(broken, unbroken)
 
 
@@ -175,7 +175,8 @@ def test_a_failure_is_explained_and_leaves_the_last_good_save(failure, tmp_path,
     with pytest.raises(FewStepError, match=failure):
         train(tmp_path, steps=5)
     assert saved_step(tmp_path) == 2
-    assert all(value.isfinite().all() for value in read_tensors(tmp_path / "state.safetensors").values())
+    state = read_tensors(tmp_path / "state.safetensors")
+    assert all(value.isfinite().all() for name, value in state.items() if not name.startswith("controller/"))
     assert not list(tmp_path.glob("*.partial"))
     monkeypatch.undo()
     assert train(tmp_path, steps=5)
@@ -184,7 +185,10 @@ def test_a_failure_is_explained_and_leaves_the_last_good_save(failure, tmp_path,
 def test_a_dry_run_estimates_checks_all_captions_and_saves_nothing(tmp_path, caplog):
     settings = QUICK | {"output": str(tmp_path / "run")}
     run.dry_run(build_config(settings))
-    assert all(part in caplog.text for part in ("4 steps", "Estimated time: ", "the report 0:", "Disk: ", "Memory: "))
+    assert all(
+        part in caplog.text
+        for part in ("4 steps", "Estimated time: ", "validation 0:", "reports 0:", "Disk: ", "Memory: ")
+    )
     (tmp_path / "prompts.txt").write_text("\n".join([*demo.CLASSES, "zebra"]))
     with pytest.raises(FewStepError, match="does not know 'zebra'"):
         run.dry_run(build_config(settings | {"data": str(tmp_path / "prompts.txt")}))

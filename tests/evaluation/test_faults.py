@@ -85,6 +85,6 @@ def test_the_report_shows_the_worst_pair_with_a_full_size_crop_and_the_rounds():
     assert worst[0]["crops"][1].tobytes() == row.shown[5][-CROP_SIDE:, :CROP_SIDE].numpy().tobytes()
     points = [{"step": 80 * n, "seconds": 60.0 * n, "distance": 0.3 / n, "error": 0.1 / n} for n in (1, 2)]
     parts = {"picture": Image.new("RGB", (1, 1)), "verdict": Verdict("Good."), "usage": {}, "teacher": {}}
-    page = report_page({}, {}, {"points": points, "outlook": "<Little more>"}, worst=worst, captions=[], **parts)
+    page = report_page({}, {}, points, outlook="<Little more>", worst=worst, captions=[], **parts)
     assert page.count('class="crop"') == 6
     assert all(part in page for part in ('cx="300.0" cy="62.5"', "0 to 2.0 minutes", "&lt;Little more&gt;"))

@@ -54,10 +54,12 @@ def setup(name, steps, shift, passes=1, other=0.0):
     return SamplerSetup(name, steps, draw, "euler", passes)
 
 
-def compared(adapter, plain=(2, 1), rival=None, untrained=4, count=32, on_progress=lambda *_: None):
+def compared(
+    adapter, plain=(2, 1), rival=None, untrained=4, count=32, on_progress=lambda *_: None, is_stochastic=False
+):
     """`plain` has the shifts at 2 and 4 steps."""
     return Judge(count, 3, {"values": lambda pictures: pictures.flatten(1)}, on_progress).compare(
-        setup("own", 30, 0, passes=2),
+        replace(setup("own", 30, 0, passes=2), adds_noise=is_stochastic),
         lambda steps: [setup("worse", steps, 5, 2), setup("plain", steps, plain[steps // 4], 2)],
         [adapter],
         [] if rival is None else [setup("lightning", 4, rival)],
@@ -92,13 +94,14 @@ def test_the_verdict_says_what_to_do(shift, given, said):
     assert progress[-1][0] == progress[-1][1]
 
 
-@pytest.mark.parametrize("adds_noise", [False, True])
-def test_other_pictures_that_are_as_good_pass_only_for_a_sampler_that_adds_noise(adds_noise):
-    comparison = compared(replace(setup("adapter", 4, 0, other=0.7), adds_noise=adds_noise), count=128)
+@pytest.mark.parametrize("whose", [None, "its", "your"])
+def test_other_pictures_that_are_as_good_pass_only_if_a_sampler_adds_noise(whose):
+    adapter = replace(setup("adapter", 4, 0, other=0.7), adds_noise=whose == "its")
+    comparison = compared(adapter, count=128, is_stochastic=whose == "your")
     found = verdict(comparison, comparison.judged[0], "count")
     assert found.lines[1].startswith("As good: yes")
-    assert found.lines[0].startswith("Same picture: not meant to be" if adds_noise else "Same picture: no (")
-    assert found.is_good == adds_noise
+    assert (f"Seeds draw other pictures, since {whose} sampler" if whose else "Same picture: no (") in found.lines[0]
+    assert found.is_good == (found.headline == "Good.") == bool(whose)
 
 
 def test_a_ranking_is_sure_only_of_a_visible_gap():

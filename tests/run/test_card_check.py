@@ -33,7 +33,7 @@ def pasted(caplog):
 def test_both_models_are_captured_checked_and_timed(caplog):
     assert check_card(["sdxl", "flux"], 0.01, QUICK)
     assert pasted(caplog).count("The gradient predicts") == 6
-    for words in ("differs from its sampler", "s an update", "a peak of", "gradient by 0.0e+00"):
+    for words in ("differs from its sampler", "s an update with", "first round", "a peak of", "gradient by 0.0e+00"):
         assert pasted(caplog).count(words) == 2, words
     assert logging.getLogger("fewstep").level == logging.INFO
 
@@ -63,9 +63,8 @@ def test_a_run_is_counted_with_its_offloaded_blocks_off_the_card():
         assert probe.fit_to(counts.Card("large", 1, 1, 1, 1)) > probe.counter.live
         assert (run.memory.fit.images, run.net.offloader.share) == (4, 0)
         parts, settings = probe.parts(), run.plan.config.objective
-        assert parts.rollouts.flops == pytest.approx(
-            parts.teacher_step.flops * settings.teacher_steps / settings.rollout_reuse
-        )
+        share = settings.steps_of(run.net.path) / settings.reuse_of(run.net.path)
+        assert parts.rollouts.flops == pytest.approx(share * parts.teacher_step.flops)
         assert 2 < parts.passes.flops / parts.teacher_step.flops < 8
         assert math.isinf(probe.fit_to(counts.Card("too small", 1e-6, 1, 1, 1)))
         waiting = [weight for weight in run.net.model.parameters() if not weight.is_meta]

@@ -94,8 +94,9 @@ def test_its_estimate_is_the_work_that_it_does_and_a_resumed_run_still_meets_its
     folder = train(tmp_path, on_demo(), **settings, report_samples=9)
     assert "demo_shortcut.safetensors, 4 steps" in json.loads(folder.scores.read_text())["scores"]
     plan = plan_run(build_config(LIGHT | {"output": str(tmp_path / "other"), "report_samples": 9}), None)
-    teacher, student, _ = finish.report_work(plan, read_adapter_info(folder.adapter), 3)
-    assert (teacher, student) == (rows["Your settings"] + rows["No adapter"], rows["Adapter"] + rows["Untrained"])
+    once, each_round = finish.report_work(plan, read_adapter_info(folder.adapter), 3)
+    assert once[:2] == (rows["Your settings"] + rows["No adapter"], rows["Untrained"])
+    assert each_round[:2] == (0, rows["Adapter"])
 
 
 @pytest.mark.usefixtures("open_training", "unreported")
@@ -169,6 +170,12 @@ def test_a_video_model_gets_a_verdict_from_forty_clips(tmp_path, drawn):
     run.train(build_config(settings | {"output": str(tmp_path / "run"), "check_teacher": False}))
     assert "As good: " in RunFolder(tmp_path / "run").state().verdict
     assert Counter(drawn) == {"Your settings": 8, "Adapter": 8, "Untrained": 8, "No adapter": 16}
+
+
+@pytest.mark.parametrize("sampler", ["euler", "euler_ancestral"])
+def test_it_knows_whether_the_users_sampler_adds_fresh_noise(sampler, tmp_path, comparisons):
+    train(tmp_path, on_demo(sampler_name=sampler, steps=6), for_steps=2)
+    assert comparisons[0].own.setup.adds_noise == (sampler != "euler")
 
 
 def test_its_instructions_name_a_file_that_the_loader_lists(tmp_path, monkeypatch):

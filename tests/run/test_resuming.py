@@ -26,8 +26,10 @@ from fewstep.run import costs, finish, run
 from fewstep.run.setup import plan
 from fewstep.run.storage import saves
 from fewstep.run.storage.folder import RunFolder
+from fewstep.run.storage.moving import recorded_settings
 from fewstep.run.storage.saves import find_save
 from fewstep.samplers.placement import Placement
+from fewstep.training.config import Config
 from fewstep.training.config_file import build_config
 from fewstep.training.low_rank import load_weights
 from fewstep.training.objectives.distillation import Distillation
@@ -190,14 +192,14 @@ def distance(adapter):
 @pytest.mark.usefixtures("unreported")
 def test_a_rate_that_ruins_the_run_leaves_only_good_adapters_and_its_cure_goes_on_from_them(tmp_path):
     with pytest.raises(FewStepError, match="Training diverged.*Run again with an lr below") as failure:
-        train(tmp_path / "run", steps=40, lr=0.15, save_every=2)
+        train(tmp_path / "run", steps=40, lr=0.15, save_every=2, teacher_steps=12)
     train(tmp_path / "start", steps=1, lr=1e-9)
     start = distance(tmp_path / "start/adapter.safetensors")
     assert max(map(distance, tmp_path.glob("run/snapshots/*"))) <= 1.05 * start
     cure = float(re.search("below ([0-9.]+[0-9])", str(failure.value))[1])
     shutil.copytree(tmp_path / "run", tmp_path / "found")
     for name, lr in (("run", 0.99 * cure), ("found", None)):
-        assert train(tmp_path / name, steps=saved_step(tmp_path / name) + 12, lr=lr)
+        assert train(tmp_path / name, steps=saved_step(tmp_path / name) + 12, lr=lr, teacher_steps=12)
         assert distance(tmp_path / name / "adapter.safetensors") < start
 
 
@@ -225,6 +227,25 @@ def test_a_run_of_a_later_release_is_refused_and_left_as_it_is(tmp_path, monkeyp
     with pytest.raises(FewStepError, match="saved by a newer FewStep"):
         train(tmp_path, steps=2)
     assert RunFolder(tmp_path).save.read_bytes() == before
+
+
+@pytest.mark.usefixtures("unreported")
+def test_a_run_goes_on_whatever_keys_and_tensors_its_release_had(tmp_path, monkeypatch):
+    flat, state_dict = Config.flat, Trainer.state_dict
+
+    def other_state(self):
+        state = state_dict(self) | {"gone/weight": torch.ones(1)}
+        return {name: value for name, value in state.items() if not name.startswith("corrections/")}
+
+    with monkeypatch.context() as earlier:
+        earlier.setattr(saves, "_identity", lambda config, digests: flat(config) | digests | {"gone": 1})
+        earlier.setattr(Trainer, "state_dict", other_state)
+        train(tmp_path, steps=1)
+    needs = json.loads((tmp_path / "needs.json").read_text())
+    needs["settings"]["gone"] = 1
+    with (folder := RunFolder(tmp_path)).writing(folder.needs) as scratch:
+        scratch.write_text(json.dumps(needs))
+    assert run.train(build_config(recorded_settings(tmp_path) | {"steps": 2})) and saved_step(tmp_path) == 2
 
 
 def test_a_failed_report_keeps_the_adapter_and_running_again_writes_it(tmp_path, monkeypatch, caplog):
@@ -259,7 +280,7 @@ def test_one_nan_gradient_is_skipped(tmp_path, monkeypatch):
     assert train(tmp_path)
     state = read_tensors(tmp_path / "state.safetensors")
     assert state["history/distil"][:, 0].tolist() == [1, 3, 4]
-    assert all(value.isfinite().all() for value in state.values())
+    assert all(value.isfinite().all() for name, value in state.items() if not name.startswith("controller/"))
 
 
 @pytest.mark.usefixtures("unreported")

@@ -4,10 +4,13 @@ import json
 import signal
 
 import pytest
+from fewstep.events import Done
 from fewstep.host.network.denoiser import ComfyDenoiser
 from fewstep.run import loop, run
+from fewstep.run.costs import Costs, Seconds
 from fewstep.run.curve import outlook
 from fewstep.run.storage.folder import RunFolder
+from fewstep.run.storage.saves import SavedRun
 from fewstep.training import rounds
 from fewstep.training.config import Config
 from fewstep.training.config_file import build_config
@@ -61,9 +64,9 @@ def test_a_good_verdict_ends_a_run_until_steps_are_set(judged, tmp_path, monkeyp
     judged["good"] = [2]
     monkeypatch.setattr("fewstep.training.controller.LEAST_GAIN", -1)
     for _ in range(2):
-        assert isinstance(train(tmp_path, steps=None), Config)
+        assert isinstance(train(tmp_path, steps=None, lr=1e-3), Config)
         assert saved_step(tmp_path) == 2 and RunFolder(tmp_path).state().is_finished
-    assert train(tmp_path, steps=4) and saved_step(tmp_path) == 4
+    assert train(tmp_path, steps=4, lr=1e-3) and saved_step(tmp_path) == 4
 
 
 def test_a_run_that_died_before_a_verdict_gets_that_verdict_first(judged, tmp_path, monkeypatch):
@@ -94,6 +97,19 @@ def test_a_stop_inside_a_slow_rollout_is_prompt_and_changes_nothing(stop_at, jud
     assert train(tmp_path / "broken", steps=4) and len(rollouts) == needed
     for name in ("adapter.safetensors", "state.safetensors"):
         assert (tmp_path / "broken" / name).read_bytes() == (tmp_path / "whole" / name).read_bytes()
+
+
+def test_only_the_last_round_tells_the_node_that_the_run_is_done(judged, tmp_path, monkeypatch):
+    monkeypatch.setattr("fewstep.events.listeners", [(events := []).append])
+    train(tmp_path, steps=4)
+    assert [event for event in events if isinstance(event, Done)] == events[-1:]
+
+
+def test_hours_count_the_report_of_every_round(judged):
+    seconds = {"starting": Seconds(), "updates": Seconds(per_update=60), "reports": Seconds(per_round=600)}
+    config = build_config(LIGHT | {"output": "o", "steps": None, "hours": 1})
+    costs = Costs(config, SavedRun(), seconds, 0, 0, None)
+    assert (costs.last_step(), costs.round_ends(20)) == (20, [2, 4, 8, 20])
 
 
 def test_the_outlook_extends_the_last_doubling():

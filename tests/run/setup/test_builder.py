@@ -167,8 +167,8 @@ def test_the_dry_runs_time_is_the_runs_within_tenfold(tmp_path, caplog, monkeypa
     monkeypatch.setattr(time, "perf_counter", time.process_time)
     keys = LIGHT | {"output": str(tmp_path), "save_every": 100, "gradient_checkpointing": False}
     dry_run(build_config(keys | {"steps": 2000}))
-    found = re.search(r"Estimated time: (\d+):(\d+):(\d+) \(starting (\d+):(\d+):(\d+)", caplog.text)
-    total, starting = (3600 * int(h) + 60 * int(m) + int(s) for h, m, s in (found.groups()[:3], found.groups()[3:]))
+    times = (re.search(pattern, caplog.text)[1].split(":") for pattern in (r"(\S+) at most", r"starting (\S+),"))
+    total, starting = (3600 * int(h) + 60 * int(m) + int(s) for h, m, s in times)
     started = time.process_time()
     train(build_config(keys | {"steps": 20}))
     assert 0.1 < (total - starting) / 100 / (time.process_time() - started) < 10

@@ -1,7 +1,9 @@
 """A run's folder touches nothing that it did not write."""
 
 import pytest
+import torch
 from fewstep.errors import FewStepError
+from fewstep.files import write_tensors
 from fewstep.run.storage.folder import RunFolder, RunState
 
 
@@ -31,6 +33,19 @@ def test_a_file_that_the_user_edited_is_theirs(tmp_path):
         folder.remove(card)
     write(folder, folder.card, "ours")
     assert [path.read_text() for path in sorted(tmp_path.glob("*.md"))] == ["one", "two", "ours"]
+
+
+def test_an_adapter_that_differs_only_in_its_checksum_and_weights_is_not_ours(tmp_path):
+    def write_adapter(path, value):
+        metadata = {"fewstep": "a long fingerprint " * 5000, "fewstep_checksum": str(value)}
+        write_tensors(path, {"weight": torch.tensor(value)}, metadata)
+
+    folder = RunFolder(tmp_path)
+    with folder.writing(path := folder.snapshot(1)) as scratch:
+        write_adapter(scratch, 1)
+    assert folder.is_own(path)
+    write_adapter(path, 2)
+    assert not folder.is_own(path)
 
 
 def test_only_our_own_snapshots_are_listed_and_a_chosen_one_stays(tmp_path):
