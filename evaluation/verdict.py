@@ -84,11 +84,8 @@ def verdict(comparison: Comparison, row: ScoredSetup, count_key: str, outlook: s
         against_rival = f"Training has changed nothing since {rival.setup.name}."
     elif rival and not score.beats(rival.score):
         against_rival = f"It is not clearly better than {rival.setup.name}."
-    if (
-        (has_fresh_noise or _is_same(free.score) == YES)
-        and _is_as_good(free.score) == YES
-        and not score.beats(free.score)
-    ):
+    is_free_good = _is_as_good(free.score) == YES and (has_fresh_noise or _is_same(free.score) == YES)
+    if is_free_good and not score.beats(free.score):
         return said("You need no adapter.", f"This is good already, at the same cost: {_described(free)}.")
     if same == good == YES:
         return said("Good.", against_rival)

@@ -89,6 +89,7 @@ class Costs:
             return sum(amount * price for amount, price in zip(work, prices, strict=True))
 
         own_steps = len(run.net.path.levels) - 1
+        held_out = priced(Work(VALIDATION_PICTURES * own_steps, 0))
         validation = priced(Work(0, VALIDATION_PICTURES * info.usual_steps))
         preview = COLUMNS * priced(Work(0, sum(info.shown_steps), len(info.shown_steps)))
         seconds = {
@@ -96,9 +97,7 @@ class Costs:
             "starting": Seconds(started - psutil.Process().create_time(), per_round=opening),
             "encoding": Seconds(run.encoding.seconds),
             "updates": Seconds(per_update=update),
-            "validation": Seconds(
-                VALIDATION_PICTURES * priced(Work(own_steps, 0)), validation, validation / VALIDATE_EVERY
-            ),
+            "validation": Seconds(held_out, validation, validation / VALIDATE_EVERY),
             "saves": Seconds(0, saving, saving / config.save_every),
             "previews": Seconds(per_update=preview / (config.preview_every or math.inf)),
             "reports": Seconds(*map(priced, report_work(run.plan, info, own_steps))),

@@ -95,10 +95,11 @@ def open_run(
         config, teacher = plan.config, plan.teacher
         stack.enter_context(explaining_failures(config, plan))
 
-        cache, rollouts = cache_file(config), RunFolder(config.folder).rollouts
         if is_trial:
             rollouts = Path(stack.enter_context(tempfile.TemporaryDirectory()))
             cache = rollouts / CACHE_NAME
+        else:
+            cache, rollouts = cache_file(config), RunFolder(config.folder).rollouts
         with main_process_first(is_main):
             data = check_data(plan, cache, confine_to, stack, quiet=not is_main)
             if is_main and is_announced:

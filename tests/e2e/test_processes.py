@@ -28,6 +28,7 @@ SIX_EXACT_STEPS = {"steps": 6, "precision": "fp32"}
 def pretend_to_be(monkeypatch, rank, count):
     monkeypatch.setattr(processes, "process_count", lambda: count)
     monkeypatch.setattr(processes.distributed, "get_rank", lambda: rank)
+    monkeypatch.setattr(processes.distributed, "all_gather_object", lambda *_: None)
 
 
 @pytest.mark.parametrize("recipe", RECIPES)

@@ -29,7 +29,6 @@ from fewstep.run.storage.folder import RunFolder
 from fewstep.run.storage.moving import recorded_settings
 from fewstep.run.storage.saves import find_save
 from fewstep.samplers.placement import Placement
-from fewstep.training.config import Config
 from fewstep.training.config_file import build_config
 from fewstep.training.low_rank import load_weights
 from fewstep.training.objectives.distillation import Distillation
@@ -231,14 +230,14 @@ def test_a_run_of_a_later_release_is_refused_and_left_as_it_is(tmp_path, monkeyp
 
 @pytest.mark.usefixtures("unreported")
 def test_a_run_goes_on_whatever_keys_and_tensors_its_release_had(tmp_path, monkeypatch):
-    flat, state_dict = Config.flat, Trainer.state_dict
+    identity, state_dict = saves._identity, Trainer.state_dict
 
     def other_state(self):
         state = state_dict(self) | {"gone/weight": torch.ones(1)}
         return {name: value for name, value in state.items() if not name.startswith("corrections/")}
 
     with monkeypatch.context() as earlier:
-        earlier.setattr(saves, "_identity", lambda config, digests: flat(config) | digests | {"gone": 1})
+        earlier.setattr(saves, "_identity", lambda *given: identity(*given) | {"gone": 1})
         earlier.setattr(Trainer, "state_dict", other_state)
         train(tmp_path, steps=1)
     needs = json.loads((tmp_path / "needs.json").read_text())
