@@ -18,7 +18,7 @@ def on_the_cpu(arguments: argparse.Namespace) -> None:
     from benchmark import census, counts, memory, merging, resources, verdicts
     from benchmark.common import OUTPUT, Options, rewrite
 
-    options = Options(arguments.quick)
+    options = Options(arguments.quick, arguments.graphs)
     if not arguments.quick:
         torch.set_num_threads(1)
     sections = resources.SECTIONS | counts.SECTIONS | merging.SECTIONS | memory.SECTIONS | census.SECTIONS
@@ -36,6 +36,7 @@ def main() -> None:
     parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu", help="cuda runs `fewstep check`")
     parser.add_argument("--only", nargs="+", metavar="PART", choices=SECTIONS, help=f"of {SECTIONS}")
     parser.add_argument("--quick", action="store_true", help="the main sections, on too few samples to read")
+    parser.add_argument("--graphs", type=Path, metavar="FOLDER", help="further graphs for the census, in .jsonl files")
     parser.add_argument("--comfyui", type=Path)
     arguments = parser.parse_args()
     if arguments.device == "cuda":

@@ -14,12 +14,12 @@ import torch
 from comfy_execution.utils import get_executing_context
 from comfy_server import Graph
 from fewstep.errors import FewStepError
-from fewstep.host.capture.packs import idle_server, wait_for
+from fewstep.graph import is_link
+from fewstep.host.capture.packs import idle_server, node_class, output_types, wait_for
+from fewstep.host.capture.sampler import OTHER_PICTURES, RolloutSampler
 from fewstep.run.setup import checks
 from fewstep.run.setup.builder import Run, open_run
 from fewstep.training.config_file import build_config
-
-import nodes
 
 from .census_loaders import FRAMES, HEIGHT, WIDTH, write_files
 
@@ -36,6 +36,8 @@ LIMITS |= dict.fromkeys(("longer_size", "largest_size"), WIDTH) | {"shorter_size
 # All else is at its default. The data is the pack's own prompts, beside the graph's own picture.
 SMALL_RUN = {"steps": 2, "batch_size": 1, "accumulation": 1, "rank": 4, "report_samples": 0, "precision": "fp32"}
 SMALL_RUN |= {"vary_aspect": False}
+# Of the finished latent's length. Both sides compute in fp32.
+TOLERANCE = 1e-3
 
 
 class Sampling(NamedTuple):
@@ -43,7 +45,11 @@ class Sampling(NamedTuple):
 
     guider: Any
     latent: Any
+    sampler: Any
     sigmas: torch.Tensor
+    noise: Any
+    seed: int
+    result: Any
     matrix: torch.Tensor
     """One of the weights that it sampled with, LoRAs included."""
 
@@ -53,13 +59,16 @@ class Outcome(NamedTuple):
     """trains, cured, refused, misread or not run."""
     detail: str
     model: str = ""
+    keeps_seeds: bool = True
 
 
 def shrunk(graph: Graph) -> Graph:
     """Sizes and lengths are capped. One that is computed still is, and goes through a further node."""
     graph = copy.deepcopy(graph)
     for key, node in list(graph.items()):
-        inputs, declared = node["inputs"], nodes.NODE_CLASS_MAPPINGS[node["class_type"]].INPUT_TYPES()["required"]
+        if not (kind := node_class(node.get("class_type", ""))):
+            continue
+        inputs, declared = node["inputs"], kind.INPUT_TYPES()["required"]
         for name, value in inputs.items():
             least = (declared.get(name, [None, {}])[1:] or [{}])[0].get("min", 0)
             limit = LIMITS.get(name.rpartition(".")[2])
@@ -82,15 +91,34 @@ def _first_matrix(guider: Any) -> torch.Tensor:
     return next(weight for name, weight in weights if weight.ndim == 2 and name.endswith("weight")).clone()
 
 
+def installed_part(graph: Graph) -> Graph:
+    """Without the nodes that ComfyUI lacks, and those after them. Any picture that they took is saved instead."""
+    lacking = {key for key, node in graph.items() if not node_class(node.get("class_type", ""))}
+    part = {key: node for key, node in graph.items() if not lacking & {key, *_ancestors(graph, key)}}
+    wires = [value for key in sorted(graph.keys() - part.keys()) for value in graph[key]["inputs"].values()]
+    for number, wire in enumerate(filter(is_link, wires)):
+        if wire[0] in part and output_types(part[wire[0]]["class_type"])[wire[1] : wire[1] + 1] == ["IMAGE"]:
+            part[f"saved-{number}"] = {"class_type": "SaveImage", "inputs": {"images": wire, "filename_prefix": "a"}}
+    return part
+
+
 def run_whole(graph: Graph) -> dict[str, Sampling]:
     """By ComfyUI's executor alone, up to the files that it saves. So each of these samplers feeds one."""
     samplings: dict[str, Sampling] = {}
-    graph, sample = copy.deepcopy(graph), comfy.samplers.CFGGuider.sample
+    graph = copy.deepcopy(installed_part(graph))
+    sample, run_node = comfy.samplers.CFGGuider.sample, execution.get_output_data
 
     def noted(guider: Any, noise: Any, latent: Any, sampler: Any, sigmas: Any, *args: Any, **kwargs: Any) -> Any:
         own, result = copy.copy(guider), sample(guider, noise, latent, sampler, sigmas.clone(), *args, **kwargs)
-        samplings.setdefault(get_executing_context().node_id, Sampling(own, latent, sigmas, _first_matrix(guider)))
+        finished, seed = checks.packed(result).clone(), kwargs["seed"] if "seed" in kwargs else args[-1]
+        found = Sampling(own, latent, sampler, sigmas, noise, seed, finished, _first_matrix(guider))
+        samplings.setdefault(get_executing_context().node_id, found)
         return result
+
+    async def seeded(*args: Any, **kwargs: Any) -> Any:
+        """So that a node which draws without a seed draws what it does in the trainer."""
+        torch.manual_seed(0)
+        return await run_node(*args, **kwargs)
 
     kinds = ("Save",) if any(node["class_type"].startswith("Save") for node in graph.values()) else ("PreviewImage",)
     savers = [key for key, node in graph.items() if node["class_type"].startswith(kinds)]
@@ -98,7 +126,7 @@ def run_whole(graph: Graph) -> dict[str, Sampling]:
     if not outputs:
         raise RuntimeError(next((each["errors"][0]["details"] for each in by_node.values()), error["message"]))
     executor = execution.PromptExecutor(idle_server(), cache_args={"ram": 0, "ram_inactive": 0})
-    with patch.object(comfy.samplers.CFGGuider, "sample", noted):
+    with patch.object(comfy.samplers.CFGGuider, "sample", noted), patch.object(execution, "get_output_data", seeded):
         wait_for(executor.execute_async(graph, "census", {}, outputs))
     for event, data in executor.status_messages:
         if event == "execution_error":
@@ -122,6 +150,21 @@ def _ancestors(graph: Graph, key: str) -> set[str]:
     return set(found[1:])
 
 
+def _settings(sampler: Any) -> str:
+    parts = (getattr(sampler, name, None) for name in ("sampler_function", "extra_options", "inpaint_options"))
+    return re.sub("0x[0-9a-f]+", "", repr((type(sampler), *parts)))
+
+
+def _end_differs(run: Run, real: Sampling) -> bool:
+    """Rolls out the graph's own prompt and noise. A sampler that training replaces is put back for this."""
+    net, own = run.net, run.plan.teacher.own
+    row, noise = net.row(own), checks.packed(real.noise).float()
+    with patch.object(net, "sampler", net.sampler if net.sampler.keeps_seeds else RolloutSampler(own.sampler)):
+        levels, states, _ = net.roll_out(noise, [row], own.guidance, len(own.sigmas) - 1, real.seed)
+    end = checks.packed(net.samples(states[-1] / (1 - levels[-1]), row))
+    return end.shape != real.result.shape or not (end - real.result).norm() <= TOLERANCE * real.result.norm()
+
+
 def misreadings(run: Run, graph: Graph, samplings: dict[str, Sampling]) -> list[str]:
     """Compares what training reads, from its cache, with what the whole graph gave the same sampler."""
     key = run.plan.teacher.sampler
@@ -142,6 +185,9 @@ def misreadings(run: Run, graph: Graph, samplings: dict[str, Sampling]) -> list[
         "the model": not torch.equal(_first_matrix(ours), real.matrix),
         "the guider": type(ours) is not type(theirs),
         "cfg": ours.cfg != theirs.cfg,
+        "the sampler": _settings(example.sampler) != _settings(real.sampler),
+        "another sampler with no word": _settings(run.net.sampler.sampler) != _settings(real.sampler)
+        and OTHER_PICTURES not in run.plan.teacher.notes,
         "the sigmas": not torch.equal(example.sigmas, real.sigmas.cpu()),
         "the latent's shape": [part.shape[1:] for part in _parts(example.latent)]
         != [part.shape[1:] for part in _parts(real.latent)],
@@ -149,6 +195,7 @@ def misreadings(run: Run, graph: Graph, samplings: dict[str, Sampling]) -> list[
         "the negative": not follows_prompt and _words(ours, "negative") != _words(theirs, "negative"),
         "the conditioning's entries": [cond.keys() for cond in ours.original_conds["positive"]]
         != [cond.keys() for cond in theirs.original_conds["positive"]],
+        "the finished latent": _end_differs(run, real),
     }
     return [text for text, applies in wrong.items() if applies]
 
@@ -175,9 +222,8 @@ def _first_update(graph: Graph, samplings: dict[str, Sampling], keys: dict[str, 
                 return Outcome("misread", ", ".join(wrong), model)
             if not run.trainer.update().get("student_gradient_norm", 0) > 0:
                 return Outcome("refused", "Its first update has no gradient.", model)
-            return Outcome(
-                "cured" if keys else "trains", ", ".join(f"`{key}: {value}`" for key, value in keys.items()), model
-            )
+            typed = ", ".join(f"`{key}: {value}`" for key, value in keys.items())
+            return Outcome("cured" if keys else "trains", typed, model, run.net.sampler.keeps_seeds)
 
 
 def try_template(graph: Graph, root: Path) -> Outcome:

@@ -18,6 +18,8 @@ OUTPUT = ROOT / "runs/bench"
 @dataclass(frozen=True)
 class Options:
     quick: bool
+    graphs: Path | None = None
+    """A folder of further graphs for the census."""
 
     @property
     def publishes(self) -> bool:

@@ -1,5 +1,6 @@
 """The census can tell a misread graph, and each kind of fault that it found stays fixed."""
 
+import comfy.samplers
 import comfy.supported_models
 import pytest
 import torch
@@ -9,6 +10,7 @@ from fewstep.host.capture import teacher
 from fewstep.host.capture.choice import choose_sampler
 from fewstep.host.capture.packs import load_nodes
 from fewstep.host.capture.prompt_inputs import Place
+from fewstep.host.capture.sampler import RolloutSampler
 from graphs import ksampler, saving, text
 from harness import Node
 
@@ -47,6 +49,14 @@ def test_the_census_finds_a_prompt_in_the_wrong_place_and_a_wrong_pass(outcome, 
     monkeypatch.setattr(teacher, "choose_prompt", lambda *_: [Place(ids["blurry"], "text")])
     monkeypatch.setattr("fewstep.host.capture.reading.choose_sampler", lambda *_: ids["KSampler"])
     assert outcome(graph) == ("misread", "it is a later pass, the prompt does not reach the encoder, the negative")
+
+
+def test_the_census_finds_a_dropped_sampler_but_not_one_that_the_plan_replaces(outcome, monkeypatch):
+    assert outcome(ksampler(LOADER, CLIP, sampler_name="euler_ancestral", steps=12)) == ("trains", "")
+    euler = RolloutSampler(comfy.samplers.sampler_object("euler"))
+    monkeypatch.setattr(teacher, "choose_rollout_sampler", lambda *_, **__: euler)
+    found = outcome(ksampler(LOADER, CLIP, sampler_name="heun"))
+    assert found == ("misread", "another sampler with no word, the finished latent")
 
 
 def test_samplers_that_differ_only_in_prompt_and_picture_are_one_teacher():
