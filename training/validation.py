@@ -61,7 +61,7 @@ def build_validation(
             batch, stream = batches(number), Stream("validation", config.seed, number)
             assert batch.latents is not None
             level = net.schedule.level(stream.uniform(len(batch.latents), max(low, 0.05), high))
-            x = add_noise(batch.latents, stream.normal_like(batch.latents), level)
+            x = add_noise(batch.latents, net.schedule.noise_scale * stream.normal_like(batch.latents), level)
             yield velocity_to_data(x, net.velocity("student", x, level, batch.conditions), level), batch.latents
 
     if not isinstance(settings, RolloutSettings):

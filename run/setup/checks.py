@@ -183,7 +183,7 @@ def denoising_problem(net: Denoiser, batch: Batch, prediction: str) -> str | Non
     By Tweedie's formula it is the posterior variance over sigma squared, which for latents of variance v is at
     most v / (v + sigma^2). A pair of opposite noises cancels whatever picture the teacher imagines.
     """
-    noise = Stream("teacher check").normal(batch.shape, net.device)
+    noise = net.schedule.noise_scale * Stream("teacher check").normal(batch.shape, net.device)
     if net.path.is_distilled:
         return None
     for sigma in SIGMAS:
@@ -203,7 +203,7 @@ def denoising_problem(net: Denoiser, batch: Batch, prediction: str) -> str | Non
 def require_sound(teacher: Teacher, net: ComfyDenoiser, batch: Batch, picture: Any, is_random: bool = False) -> None:
     """`batch` holds the one item that `picture` is of, as the cache gives it. Random weights denoise nothing."""
     latent, level = batch.conditions[0].latent, net.path.levels[[3 * (len(net.path.levels) - 1) // 4]]
-    x = add_noise(latent, Stream("check").normal_like(latent), level)
+    x = add_noise(latent, net.schedule.noise_scale * Stream("check").normal_like(latent), level)
     found = {"teacher": teacher_problem(net, batch, picture), "gradient": gradient_problem(net, batch, x, level)}
     if not is_random:
         found["denoising"] = denoising_problem(net, batch, prediction_type(teacher.own.sampling))

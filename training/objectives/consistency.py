@@ -119,7 +119,8 @@ class SelfConsistency:
         at_top, (high, _) = start == 1, span_of(net)
         start, width = high * start, high * width
         level, noise = net.schedule.level(start), stream.normal_like(data)
-        x = torch.where(per_row(at_top, data), net.start(noise, conditions), add_noise(data, noise, level))
+        top, noise = net.start(noise, conditions), net.schedule.noise_scale * noise
+        x = torch.where(per_row(at_top, data), top, add_noise(data, noise, level))
         jump = embedded_jump(net.schedule, level, net.schedule.level(start - width))
         target = path_velocity(data, noise)
         with self.ema_weights():

@@ -87,6 +87,7 @@ class SolvedEnds:
         levels = placed_level(net, even_positions(points))
         first = stream.choice(mixture_weights(self.settings.mixture[phase], points), len(data))
         level, noise, guidance = levels[first], stream.normal_like(data), stream.uniform(len(data), *self.guidance)
-        x = torch.where(per_row(first == 0, data), net.start(noise, conditions), add_noise(data, noise, level))
+        x = add_noise(data, net.schedule.noise_scale * noise, level)
+        x = torch.where(per_row(first == 0, data), net.start(noise, conditions), x)
         end = solve_euler(net, x, levels, first, conditions, guidance)
         return Jumps(x, level, level, conditions, guidance, end, torch.ones(len(x), dtype=torch.bool))

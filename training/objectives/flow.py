@@ -34,7 +34,7 @@ class FlowMatching:
         conditions = drop_captions(conditions, stream.uniform(len(data)) < self.settings.caption_dropout)
         high, low = span_of(net)
         level = net.schedule.level(stream.uniform(len(data), max(low, LOWEST_POSITION), high))
-        noise = stream.normal_like(data)
+        noise = net.schedule.noise_scale * stream.normal_like(data)
         x, target = add_noise(data, noise, level), path_velocity(data, noise)
 
         def row_losses(rows: slice) -> Tensor:

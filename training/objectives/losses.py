@@ -63,7 +63,7 @@ def perceptual_loss(
 ) -> Tensor:
     """LPIPS (Zhang et al., arXiv 1801.03924, eq. 1) with equal weights, on the frozen teacher's own hidden states."""
     level = torch.full((len(target),), PERCEPTUAL_LEVEL).clamp(float(net.path.levels[-1]), float(net.path.levels[0]))
-    noise = streams.normal_like(target)
+    noise = net.schedule.noise_scale * streams.normal_like(target)
     with torch.no_grad():
         wanted = net.features(add_noise(target, noise, level), level, conditions)
     found = net.features(add_noise(prediction, noise, level), level, conditions)

@@ -122,7 +122,7 @@ class Realism:
         level = net.schedule.level(
             min(net.placement.top, span_of(net)[0]) * (DMD_MARGIN + (1 - 2 * DMD_MARGIN) * share)
         )
-        noise = streams.normal_like(sample)
+        noise = net.schedule.noise_scale * streams.normal_like(sample)
         x = add_noise(sample, noise, level)
         real = velocity_to_data(x, guided_velocity(net, x, level, conditions, samples.guidance), level)
         critic_loss = None
@@ -145,4 +145,5 @@ class Realism:
         high, low = span_of(self.net)
         positions = low + (high - low) * torch.tensor(self.settings.discriminator_positions)
         level = self.net.schedule.level(positions[streams.below(len(positions))])
-        return self.net.features(add_noise(latents, streams.normal_like(latents), level), level, conditions)[-1]
+        noise = self.net.schedule.noise_scale * streams.normal_like(latents)
+        return self.net.features(add_noise(latents, noise, level), level, conditions)[-1]

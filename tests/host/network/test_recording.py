@@ -7,9 +7,11 @@ import comfy.sample
 import comfy.samplers
 import pytest
 import tiny
+from comfy_extras import nodes_model_advanced
 from fewstep.host.capture.sampler import OTHER_PICTURES, choose_rollout_sampler
 from fewstep.host.network.rows import Row
 from fewstep.run.setup import checks
+from fewstep.samplers.schedule import add_noise
 from graphs import ksampler, on_demo, saved_png, saving
 from harness import Node
 from support import close, stock_noise, sweep
@@ -79,3 +81,31 @@ def test_the_plan_says_when_seeds_will_draw_other_pictures(name, keys, adds_nois
     training = open_training(workflow=saved_png(tmp_path, on_demo(sampler_name=name, steps=12)), **keys)
     assert (OTHER_PICTURES in caplog.text) == (adds_noise is not None)
     assert (training.net.path.adds_noise, training.net.path.is_distilled) == (bool(adds_noise), "distilled" in keys)
+
+
+@pytest.mark.skipif(not hasattr(nodes_model_advanced, "ModelNoiseScale"), reason="an older ComfyUI")
+@pytest.mark.parametrize(
+    "keys",
+    [
+        {"method": "flash", "dmd": 1, "perceptual": 1, "adversarial": 1},
+        {"method": "flash", "targets": "paper"},
+        {"method": "shortcut", "targets": "paper"},
+    ],
+)
+def test_all_noise_in_training_follows_model_noise_scale(keys, open_training, tmp_path, monkeypatch):
+    scaled = Node("ModelNoiseScale", model=Node("FewStepDemoLoader"), noise_scale=8.0)
+    training, sizes = open_training(workflow=saved_png(tmp_path, on_demo(scaled, steps=12)), **keys), []
+    for module in ("consistency", "flash", "losses", "realism"):
+        monkeypatch.setattr(
+            f"fewstep.training.objectives.{module}.add_noise",
+            lambda data, noise, level: sizes.append(float(noise.std())) or add_noise(data, noise, level),
+        )
+    training.trainer.update()
+    assert sizes and sizes == pytest.approx([8] * len(sizes), rel=0.1)
+
+
+@pytest.mark.parametrize(("keys", "name"), [({}, "dpmpp_2m"), ({"distilled": True}, "lcm")])
+def test_a_few_step_model_at_many_steps_keeps_lcm_when_the_key_says_so(keys, name, open_training, tmp_path):
+    graph = saved_png(tmp_path, on_demo(sampler_name="lcm", steps=12))
+    training = open_training(workflow=graph, check_teacher=True, **keys)
+    assert training.net.sampler.sampler.sampler_function.__name__ == f"sample_{name}"
