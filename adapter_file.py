@@ -35,7 +35,7 @@ Method = Literal["shortcut", "flash", "flow"]
 
 
 def digest(text: str) -> str:
-    """Lets a reader who has the same text recognise it."""
+    """A short hash, by which a private text can be recognised but not read."""
     return hashlib.sha256(text.encode(errors="replace")).hexdigest()[:12]
 
 
@@ -47,6 +47,8 @@ class TeacherLora(BaseModel, frozen=True, allow_inf_nan=False):
 
 
 class AdapterInfo(BaseModel, frozen=True, allow_inf_nan=False):
+    """The metadata in an adapter file."""
+
     format_version: Annotated[int, Field(ge=1)] = FORMAT_VERSION
     method: Method
     family: str

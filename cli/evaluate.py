@@ -81,7 +81,7 @@ def _features(networks: dict[str, Callable[[Tensor], Tensor]], batches: Iterable
 
 
 def _results_folder(output: Path) -> Path:
-    """A new one inside `output`, if that holds a run or earlier scores."""
+    """`output`, or a new folder inside it if it holds a run or earlier scores."""
     is_taken = RunFolder(output).has_save or any((output / name).exists() for name in (SCORES, PICTURE))
     return free_path(output / "eval") if is_taken else output
 

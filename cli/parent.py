@@ -66,7 +66,7 @@ class Parent(logging.Handler):
         while self.job.exists() and self._lives():
             time.sleep(POLL_SECONDS)
         asked = unsaved_at = time.monotonic()
-        # Repeated, since a custom node's bare `except` can swallow one. An update and its save only note them.
+        # The interrupt is repeated, since a custom node's bare `except` can swallow one. Training defers it to save.
         while time.monotonic() < min(unsaved_at + SECONDS_TO_STOP, asked + SECONDS_TO_SAVE):
             _thread.interrupt_main()
             time.sleep(SECONDS_BETWEEN_REQUESTS)

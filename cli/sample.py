@@ -51,9 +51,8 @@ def open_generator(arguments: Namespace, prompts_for: Callable[[Teacher], Sequen
         raise FewStepError(f"--guidance must be from 1 to 30, not {arguments.guidance:g}.")
     if arguments.shift is not None and not 0 < arguments.shift <= 100:
         raise FewStepError(f"--shift must be above 0 and at most 100, not {arguments.shift:g}.")
-    keys = {key: getattr(arguments, key) for key in ("model", "workflow", "vae", "clip_skip", "shift")}
-    keys |= {key: getattr(arguments, key) for key in ("sampler", "prompt_input")}
-    keys |= {"text_encoder": tuple(arguments.text_encoder), "skip": tuple(arguments.skip), "loras": loras}
+    flags = ("model", "workflow", "vae", "clip_skip", "shift", "sampler", "prompt_input", "text_encoder", "skip")
+    keys = {key: getattr(arguments, key) for key in flags} | {"loras": loras}
     trained = None if arguments.workflow else info
     guidance = arguments.guidance or (trained and trained.default_guidance)
     negative = arguments.negative_prompt or (trained and trained.negative_prompt) or None

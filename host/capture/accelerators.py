@@ -12,7 +12,7 @@ from ..models.example import Example
 from ..models.families import Family, accelerator_sampler
 from ..models.loading import quick_digest
 
-# Up to these, a sampler's settings are a few-step model's. The steps are counted over the whole schedule.
+# At up to this many steps for a whole picture, and up to this cfg, the teacher is taken to be distilled already.
 FEW_STEPS, LOW_CFG = 10.5, 2.0
 
 
@@ -34,7 +34,7 @@ def was_skipped(skipped: list[str], start: Path | None) -> bool:
 
 
 def choices(loras: Mapping[Path, bool], start: Path | None, is_distilled: bool) -> list[str]:
-    """Tells the user of the two things that can be learnt. `loras` are the teacher's, and whether a key named each."""
+    """Notes on learning with or without an accelerator. `loras` tells if each came from the config, not the graph."""
     notes = []
     for path, is_typed in loras.items():
         own_look = f"For your look without it, {'take it out of loras' if is_typed else f'set skip: [{path.name}]'}."

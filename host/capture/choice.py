@@ -40,7 +40,7 @@ def guider_of(graph: Graph, sampler: str) -> str:
 
 
 def wired_teacher(graph: Graph) -> dict[str, Link]:
-    """A train node's sockets, if its teacher is wired."""
+    """The wired inputs of the graph's FewStep Train node, if its `teacher` is one of them."""
     sockets = (links(graph, key) for key in graph if graph[key]["class_type"] == TRAIN_NODE)
     return next((wired for wired in sockets if "teacher" in wired), {})
 
@@ -75,7 +75,7 @@ def later_passes(graph: Graph, sampler: str) -> list[str]:
 
 
 def _goes_on_from(graph: Graph, sampler: str, earlier: str) -> bool:
-    """False where another model draws anew from the earlier one's picture, as in an edit or a video of it."""
+    """Whether `sampler` is a later pass of `earlier`. Another model's edit or video of its picture is not."""
     before = upstream(graph, [sampler]) - {sampler}
     if earlier not in before:
         return False

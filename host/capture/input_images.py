@@ -22,7 +22,7 @@ def picture_node(kind: str) -> dict[str, Any]:
 
 
 class PictureSource:
-    """Until the data gives pictures, blank ones stand in."""
+    """Supplies a training item's pictures to the graph, or blank ones before there is an item."""
 
     def __init__(self) -> None:
         blank = torch.full((BLANK_SIDE, BLANK_SIDE, 3), 0.5)
@@ -30,7 +30,7 @@ class PictureSource:
         self.pictures: Pictures = {}
 
     def show(self, graph: Graph, loads: list[str], pictures: Pictures) -> int:
-        """`loads` are its Load Image nodes. Returns a number that stands for the pictures."""
+        """`loads` are its Load Image nodes. Returns a checksum of the pictures."""
         self.pictures = pictures
         stamp = zlib.crc32(b"".join(picture.numpy().tobytes() for picture in pictures.values()))
         for key, kind in zip(loads, ("image", "face"), strict=False):

@@ -11,7 +11,7 @@ TAKE, CALL = "FewStepTake", "FewStepCall"
 
 
 class Call:
-    """Its inputs decide whether the executor's cache still holds, so all that changes a result must be among them."""
+    """A node that calls a Python function. ComfyUI caches by inputs, so all that changes the result must be one."""
 
     RETURN_TYPES, FUNCTION = (IO.ANY,) * 3, "call"
     functions: dict[str, Callable[..., tuple[Any, ...]]] = {}
@@ -26,7 +26,7 @@ class Call:
 
 
 class Take(Call):
-    """ComfyUI validates only what an output node reads."""
+    """The same as an output node, since ComfyUI validates only what one of those reads."""
 
     OUTPUT_NODE = True
 

@@ -30,7 +30,7 @@ _tried: set[Path] = set()
 _sampler_packs: dict[str, str] = {}
 """By the name of each sampler or scheduler that a pack has added: that pack."""
 models_in_use: WeakSet[Any] = WeakSet()
-"""Those that custom nodes have loaded. Some packs keep them for ever, and hand the same one out again."""
+"""The models that custom nodes have loaded. Some packs keep them for ever, and return the same one again."""
 
 
 @cache
@@ -177,7 +177,7 @@ def _installed_packs() -> Iterator[Path]:
         for path in Path(folder).glob("*"):
             is_allowed = not args.disable_all_custom_nodes or path.name in args.whitelist_custom_nodes
             is_pack = path.suffix == ".py" or (path.suffix != ".disabled" and (path / "__init__.py").exists())
-            # This pack names many nodes that it does not have.
+            # FewStep itself is left out: its source names many nodes that it does not define.
             if is_allowed and is_pack and not (path / "host" / "capture").is_dir():
                 yield path
 

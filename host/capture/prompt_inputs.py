@@ -21,6 +21,8 @@ CARRIERS = "switch|primitive|preview|show"
 
 
 class Place(NamedTuple):
+    """One text input of one node."""
+
     node: str
     input: str
 
@@ -72,14 +74,14 @@ def probe(graph: Graph, own: Example, run: Callable[[Graph], Example], others: l
 
 
 def _text_inputs(graph: Graph) -> list[Place]:
-    """Those that could hold a prompt, typed or wired."""
+    """The inputs that could hold a prompt, typed or wired."""
     places = (Place(key, name) for key, node in graph.items() for name in node["inputs"])
     texts = (place for place in places if str(input_type(graph[place.node]["class_type"], place.input)) == "STRING")
     return [place for place in texts if not NEVER_PROMPTS.search(place.input)]
 
 
 def require_steady_prompt(graph: Graph, own: Example, run: Callable[[Graph], Example]) -> None:
-    """If a node gives another prompt each time, as one that steps through a list does, every text seems to be it."""
+    """Refuses a node that gives another prompt each time, since `probe` would take every text for the prompt."""
     wired = [place for place in _encoder_inputs(graph) if place.input in links(graph, place.node)]
     if wired and differs(*(_embeddings(each.guider.original_conds, "positive") for each in (run(graph), own))):
         raise _not_variable(graph, wired, "gives another prompt each time it runs")

@@ -38,6 +38,8 @@ MODEL_FILE = re.compile(r"\.(safetensors|sft|gguf|ckpt|pth?|bin)$", re.IGNORECAS
 
 @dataclass
 class PreparedGraph:
+    """A graph that is cut down to the teacher and validated, with what was found on the way."""
+
     build: Builder
     ends: dict[str, Link]
     """The model, the VAE and, where there is no sampler yet, the CLIP, as far as the graph has them."""
@@ -88,7 +90,7 @@ def _read_workflow(path: Path, runner: Runner, source: Source) -> PreparedGraph:
     place = typed_place(graph, source.prompt_input) if source.prompt_input else None
     if wired and sampler and source.sampler is None and "model" in graph[guider_of(graph, sampler)]["inputs"]:
         graph[guider_of(graph, sampler)]["inputs"]["model"] = wired["teacher"]
-    # One node reads all that is wanted, so that its wires follow as others are taken out.
+    # A temporary node reads these outputs, so that its wires are rerouted as other nodes are bypassed.
     given = {"model": wired.get("teacher"), "clip": wired.get("teacher_clip"), "vae": wired.get("teacher_vae")}
     if sampler:
         given = {"sampler": [sampler, 0], "vae": given["vae"] or _decoding_vae(graph, sampler)}
@@ -125,7 +127,7 @@ def _outline(graph: Graph) -> dict[str, Any]:
 
 
 def _decoding_vae(graph: Graph, sampler: str) -> Link | None:
-    """That of the nearest decoder after the sampler, or else any that the sampler or its ancestors use."""
+    """The VAE of the nearest decoder after the sampler, or else any that the sampler or its ancestors use."""
     before = upstream(graph, [sampler])
     after = [key for key in in_order(graph) if key not in before and sampler in upstream(graph, [key])]
     for key in [*(key for key in after if "decode" in graph[key]["class_type"].lower()), *sorted(before)]:

@@ -51,13 +51,13 @@ class Runner:
         self.typed_files: dict[str, list[str]] = {}
         """By folder: the paths that the user gave as keys, which alone may lie outside ComfyUI's folders."""
         self.files: dict[str, Path] = {}
-        """Those that the nodes have read, by the name that they were given."""
+        """The model files that the nodes have read, by their names in the graph."""
         self.loras: dict[str, dict[str, float]] = {}
         """By node: the LoRAs that it added to a model, with their strengths."""
         self.patches: dict[str, list[str]] = {}
         """By node: the model options that it set."""
         self.text_encoders: WeakSet[torch.nn.Module] = WeakSet()
-        """Those that custom nodes have loaded."""
+        """The text encoders that custom nodes have loaded, and may never free."""
         self._just_read: dict[str, Path] = {}
         self._warned: set[str] = set()
 
@@ -81,7 +81,7 @@ class Runner:
         return self._run(graph, add(graph, TAKE, function="take", value=link)[0])
 
     def example(self, graph: Graph, sampler: str) -> Example:
-        """Every sampler node ends in `CFGGuider.sample`. Those further upstream really sample."""
+        """Runs the graph until the node `sampler` calls `CFGGuider.sample`. Earlier samplers really sample."""
 
         def sample(really_sample: Any, guider: Any, noise: Any, latent_image: Any, *args: Any, **kwargs: Any) -> Any:
             if not f"{get_executing_context().node_id}.".startswith(f"{sampler}."):

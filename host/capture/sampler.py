@@ -15,6 +15,8 @@ OTHER_PICTURES = (
 
 
 class RolloutSampler(NamedTuple):
+    """The sampler with which the teacher draws the training targets."""
+
     sampler: Any
     adds_noise: bool = False
     keeps_seeds: bool = True
@@ -22,7 +24,7 @@ class RolloutSampler(NamedTuple):
 
 
 def _without_eta(sampler: Any) -> Any:
-    """At an eta of zero, ancestral and SDE samplers are their deterministic twins."""
+    """At an eta of zero, ancestral and SDE samplers are deterministic."""
     function = getattr(sampler, "sampler_function", None)
     if function is None or "eta" not in inspect.signature(function).parameters:
         return sampler

@@ -22,7 +22,7 @@ CLIP_LOADERS = ("CLIPLoader", "DualCLIPLoader", "TripleCLIPLoader", "QuadrupleCL
 
 @dataclass(frozen=True, kw_only=True)
 class Source:
-    """What the user says of the teacher, by the config's names. None leaves it to the graph or the family."""
+    """The config keys that describe the teacher. None leaves a value to the graph or the model's family."""
 
     method: str = "shortcut"
     model: str | None = None
@@ -48,6 +48,8 @@ class Source:
 
 @dataclass(frozen=True)
 class Builder:
+    """Adds the nodes that a config's keys stand for to a graph."""
+
     graph: Graph
     runner: Runner
     source: Source
@@ -92,7 +94,7 @@ class Builder:
         return link
 
     def set_clip_type(self, clip: Link, family: Family, as_drawn: Graph) -> None:
-        """As on the loader that it replaces, or the family's. Otherwise ComfyUI tells it from the file."""
+        """Sets the CLIP loader's type to that of the loader that it replaces, or else to the family's."""
         node = self.graph[clip[0]]
         replaced = [each["inputs"].get("type") for each in as_drawn.values() if "CLIPLoader" in each["class_type"]]
         for kind in (family.clip_type, *replaced):
@@ -120,7 +122,7 @@ class Builder:
         return self.runner.call(self.graph, "empty latent", _empty_latent, model=model, vae=vae, **size)
 
     def rewire(self, kind: str, change: Callable[[Link], Link], among: set[str]) -> bool:
-        """Changes each wire of this type where it is put to use, and not where it is only patched. Says if any is."""
+        """Applies `change` to each wire of this type after its last patch. Returns whether there was one."""
         changed: dict[tuple[Any, ...], Link] = {}
         for key in sorted(among):
             node = self.graph[key]

@@ -1,4 +1,4 @@
-"""Stores an Example as its difference from the graph's own, so that what cannot be stored need not be.
+"""Caches an Example as its difference from the graph's own Example, so that no Python object is serialised.
 
 A ControlNet, a model patch or any other object is rebuilt as a copy of the graph's own, with its tensors replaced.
 """
@@ -19,7 +19,7 @@ from ..models.example import Example
 Tensors = dict[str, Tensor]
 STRUCTURE = "structure"
 SAME = None
-# Past this, objects only lead back to one another.
+# Objects are compared to this depth, since they may refer to one another in a cycle.
 DEEPEST = 12
 _ABSENT = object()
 

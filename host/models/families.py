@@ -16,6 +16,8 @@ ACCELERATORS = {"lightning|lightx2v|turbo|pcm": "euler", "hyper|tcd": "ddim", r"
 
 @dataclass(frozen=True, kw_only=True)
 class Family:
+    """The default settings for one architecture, such as SDXL or Flux."""
+
     name: str
     configs: tuple[str, ...] = ()
     """Class names in comfy.supported_models. Subclasses do not count: they are other architectures."""
@@ -39,7 +41,7 @@ class Family:
     edit_node: str | None = None
     """The text node that shows the reference pictures to the text encoder too."""
     linear_shift: bool = False
-    """Whether its templates shift it with ModelSamplingAuraFlow, though its own schedule keeps a logarithm."""
+    """Whether users give its shift as ModelSamplingAuraFlow takes it, while its schedule stores the logarithm."""
     variants: dict[str, dict[str, Any]] = field(default_factory=dict)
     """Changes to this row, by a pattern in the file's name, for releases whose weights have the same shapes."""
     embeds_guidance: bool = False

@@ -33,6 +33,8 @@ VAE |= {"num_res_blocks": 2, "attn_resolutions": []}
 
 
 class Shape(NamedTuple):
+    """The dimensions of one full-size model."""
+
     config: str
     """The class in comfy.supported_models."""
     settings: dict[str, Any]
@@ -50,7 +52,7 @@ MODELS = {
 
 
 def randomise(network: torch.nn.Module) -> None:
-    """Each row is the one before it moved along by one: drawing billions of numbers would take minutes."""
+    """Fills each matrix with shifted copies of one random row: drawing billions of numbers would take minutes."""
     generator = torch.Generator().manual_seed(0)
     for name, weight in network.state_dict().items():
         if weight.ndim > 1:

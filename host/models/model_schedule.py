@@ -14,7 +14,7 @@ from ...samplers.schedule import Schedule
 from .families import Family
 
 PREDICTIONS = {"EPS": "eps", "V_PREDICTION": "v", "CONST": "flow"}
-# ComfyUI ends such a schedule at sigma 4,519. The usual ones end under 200.
+# A schedule with zero terminal SNR has a top sigma of 4,519 in ComfyUI. The usual ones stay under 200.
 ZERO_SNR_SIGMA = 2000
 
 

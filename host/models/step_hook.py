@@ -30,7 +30,7 @@ def adding_to_timestep(diffusion_model: nn.Module, embedder: str, offset: Tensor
 
     def add(_module: nn.Module, _inputs: Any, output: Tensor) -> Tensor:
         rows = offset[:, : output.shape[-1]].to(output)
-        # References do not move, so they get no offset.
+        # Reference pictures are not denoised, so they get no offset.
         still = rows.new_zeros(max(0, len(output) - len(rows)), rows.shape[1])
         if embedder in REFERENCE_EMBEDDERS:
             rows = torch.cat([rows, still])

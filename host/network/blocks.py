@@ -16,7 +16,7 @@ from .roles import LoraRoles, WholeModel
 
 
 class Kept:
-    """A tensor that the backward pass needs. Many models add in place to one that a layer has just saved."""
+    """A tensor saved for the backward pass. It is copied, since many models then overwrite it in place."""
 
     def __init__(self, tensor: Tensor, copies: bool = True) -> None:
         self.value = tensor.detach().clone() if copies and tensor.requires_grad else tensor.detach()
@@ -39,7 +39,7 @@ def _snapshot(value: Any, copies: Callable[[Tensor], bool]) -> Any:
 
 
 def _own_caches(args: Sequence[Any], kwargs: dict[str, Any]) -> tuple[list[Any], dict[str, Any]]:
-    """A block that found its first pass's results in a shared cache would recompute something else."""
+    """Copies any cache object among a block's arguments, or its recomputation would find the first pass's results."""
 
     def own(value: Any) -> Any:
         if isinstance(value, Tensor | nn.Module) or dict not in map(type, getattr(value, "__dict__", {}).values()):
@@ -89,7 +89,7 @@ class BlockRunner:
                     setattr(block, name, partial(self._run, block, name))
 
     def compile(self) -> None:
-        """For fixed shapes, or a recomputation could meet another graph than its forward pass did."""
+        """With static shapes, so that a recomputation runs the same compiled graph as its forward pass."""
         self._forwards = {key: torch.compile(forward, dynamic=False) for key, forward in self._forwards.items()}
 
     def _run(self, block: nn.Module, name: str, /, *args: Any, **kwargs: Any) -> Any:

@@ -8,7 +8,7 @@ from collections.abc import Callable
 import psutil
 import torch
 
-# Of what is free at the start. Libraries load kernels later, outside torch's allocator.
+# A run may take this share of the free memory. Libraries load kernels later, outside torch's allocator.
 ALLOWED_SHARE = 0.97
 
 
@@ -51,7 +51,7 @@ def reset_peak(device: torch.device) -> None:
 
 
 def peak_bytes(device: torch.device) -> int:
-    """Since `reset_peak`. A CPU's is the whole process's. MPS keeps none, but holds on to what it was given."""
+    """The peak memory since `reset_peak`. On a CPU it is the whole process's, and on MPS what the driver holds."""
     if device.type == "cpu":
         return _process_peak()
     if device.type == "mps":

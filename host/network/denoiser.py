@@ -32,7 +32,7 @@ from ..models.model_schedule import placement_for, schedule_of
 from ..models.step_hook import adding_to_timestep
 from .blocks import BlockRunner, Kept
 from .offload import Offloader
-from .quantised import replace_quantised_layers, store_in_fp8
+from .quantised import replace_quantised_layers
 from .recording import record_sampling, resampled_sigmas
 from .roles import LoraRoles, WholeModel
 from .rows import Row, Unguided, is_plain
@@ -48,7 +48,7 @@ class ComfyDenoiser:
     def __init__(
         self, teacher: Teacher, example: Example, config: Config, device: torch.device, dtype: torch.dtype
     ) -> None:
-        """The model is surveyed on `example`."""
+        """`example` is run through the model to find its blocks and its timestep embedding."""
         self.patcher, self.model, self.device, self.dtype = teacher.patcher, teacher.patcher.model, device, dtype
         self.sampler, family = teacher.rollout_sampler, teacher.family
         self.path = TeacherPath(teacher.levels, teacher.is_distilled, self.sampler.adds_noise)
@@ -68,9 +68,7 @@ class ComfyDenoiser:
 
         network = self.model.diffusion_model.eval()
         blocks = blocks_of(network)
-        replace_quantised_layers(network)
-        if config.fp8_base:
-            store_in_fp8(blocks, device)
+        replace_quantised_layers(network, blocks if config.fp8_base else [], device)
         if self.autocasts:
             # Autocast would round rotary positions to bf16, which holds only every second integer past 256.
             for module in network.modules():
@@ -108,9 +106,9 @@ class ComfyDenoiser:
         return Row.of(example, self._shares_passes)
 
     def start(self, noise: Tensor, conditions: Sequence[Row]) -> Tensor:
-        """Epsilon models stop short of pure noise, and expect unit variance at their top."""
+        """The sampler's first state. An epsilon model expects unit variance at its highest sigma."""
         first, level = conditions[0], self.path.levels[0]
-        # As ComfyUI's max_denoise, which would wait for the card.
+        # ComfyUI's max_denoise says the same, but would synchronise with the card.
         is_top = first.example.sigmas[0] >= (1 - 1e-5) * self.schedule.to_sigma(self.schedule.levels[-1])
         latents = to_device(torch.cat([row.latent for row in conditions]), self.device)
         sigma = to_device(self.schedule.to_sigma(level), self.device)
@@ -255,7 +253,7 @@ def _by_signature(
     conditions: Sequence[Row],
     signatures: Sequence[Hashable] = (),
 ) -> list[Tensor]:
-    """A row with no signature runs alone: patches and ControlNet windows read one sigma for a whole pass."""
+    """Batches rows of equal signature. One with none runs alone: patches and ControlNets read one sigma a batch."""
     groups = defaultdict(list)
     for index, signature in enumerate(signatures or [row.signature for row in conditions]):
         groups[index if signature is None else signature].append(index)

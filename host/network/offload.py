@@ -20,7 +20,7 @@ SMALLEST_PIN = 1 << 16
 
 
 def _matrices(block: nn.Module) -> list[Slot]:
-    """Biases, norms and scales are too small to be worth a transfer."""
+    """The weights that are offloaded. Biases, norms and scales are too small to be worth a transfer."""
     return [
         (layer, name)
         for layer in block.modules()
@@ -119,7 +119,7 @@ class Offloader:
 
     @contextmanager
     def fetched(self, block: nn.Module, backwards: bool) -> Iterator[None]:
-        """Lends `block` its weights on the device. Those of the next one arrive while it runs."""
+        """Puts the weights of `block` on the device for one call, and prefetches the next block's meanwhile."""
         if block not in self._ahead:
             self._await_transfers()
             self._ahead.clear()
@@ -136,7 +136,7 @@ class Offloader:
             _write(slots, waiting)
 
     def _spread(self, share: float) -> list[nn.Module]:
-        """Evenly along the model, so that the blocks between them hide the transfers."""
+        """Chooses blocks evenly along the model, so that each is copied while the ones between them compute."""
         chosen, remaining_bytes = [], 0.0
         for block, size in self.sizes.items():
             remaining_bytes += share * size

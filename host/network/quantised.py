@@ -1,5 +1,6 @@
 """Lets gradients through ComfyUI's quantised layers, and stores others in scaled fp8."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import comfy.ops
@@ -42,25 +43,20 @@ class QuantisedLinear(nn.Linear):
         return functional.linear(x, weight, None if self.bias is None else self.bias.to(x))
 
 
-def replace_quantised_layers(network: nn.Module) -> None:
-    """GGUF's layers pass gradients as they are."""
+def replace_quantised_layers(network: nn.Module, fp8_blocks: Sequence[nn.Module], device: torch.device) -> None:
+    """Also stores the linear layers of `fp8_blocks` in fp8. GGUF's layers stay, since they pass gradients."""
+    in_blocks = {module for block in fp8_blocks for module in block.modules()}
     for parent in list(network.modules()):
         for name, layer in list(parent.named_children()):
             is_packed = hasattr(layer, "convert_weight") and hasattr(layer, "in_features")
-            if is_packed or isinstance(layer, comfy.ops.fp8_ops.Linear):
-                setattr(parent, name, QuantisedLinear(layer))
+            is_rounded = layer in in_blocks and isinstance(layer, nn.Linear)
+            if is_packed or is_rounded or isinstance(layer, comfy.ops.fp8_ops.Linear):
+                setattr(parent, name, replacement := QuantisedLinear(layer))
+                if is_rounded:
+                    replacement.round_to_fp8(device)
 
 
 def rounded_layers(network: nn.Module) -> list[nn.Module]:
     """The linear layers whose weights have 8 bits or fewer."""
     layers = [layer for layer in network.modules() if isinstance(layer, nn.Linear)]
     return [layer for layer in layers if isinstance(layer, QuantisedLinear) or layer.weight.dtype.itemsize == 1]
-
-
-def store_in_fp8(blocks: list[nn.Module], device: torch.device) -> None:
-    """Only the blocks' linear layers, which are nearly all of a large model."""
-    for parent in [module for block in blocks for module in block.modules()]:
-        for name, layer in list(parent.named_children()):
-            if isinstance(layer, nn.Linear):
-                setattr(parent, name, rounded := QuantisedLinear(layer))
-                rounded.round_to_fp8(device)

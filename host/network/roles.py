@@ -12,7 +12,7 @@ from ...training.contract import Role
 from ..models.side_lora import Pair, add_lora
 
 ATTENTION_LAYERS = r"attn|attention|single_blocks\.\d+\.linear"
-# Those that start at zero when training from scratch: the last of each block, and of the model.
+# Training from scratch starts these layers at zero: the last of each block, and of the model.
 LAST_LAYERS = r"adaLN_modulation|final_layer|proj_out|^out\.2|out_layers\.3|conv2|conv_out"
 
 

@@ -22,7 +22,7 @@ UNUSUAL = {"control", "gligen", "hooks", "area", "mask", "strength", "start_perc
 
 
 def is_plain(example: Example) -> bool:
-    """Whether its guider is nothing but CFG, of a model that nothing patches."""
+    """Whether the graph uses plain CFG, with one prompt for each side and no model patches."""
     guider, patcher = example.guider, example.guider.model_patcher
     conds = [cond for own in guider.original_conds.values() for cond in own]
     return (
@@ -50,7 +50,7 @@ class Row:
     guider: Any
     options: dict[str, Any]
     latent: Tensor
-    """In the model's own scale, and packed if it has several parts."""
+    """The starting latent, in the model's own scale. Video and sound are packed into one tensor."""
     mask: Tensor | None
     sigmas: Tensor
     shapes: Any
@@ -59,7 +59,7 @@ class Row:
 
     @classmethod
     def of(cls, example: Example, shares_passes: bool) -> "Row":
-        """The trainer has placed the weights, so ComfyUI is kept from loading any."""
+        """Has ComfyUI prepare the example, but load no weights, since the trainer has placed them."""
         found: list[Any] = []
         guider = copy.copy(example.guider)
         guider.model_options = options = comfy.model_patcher.create_model_options_clone(guider.model_options)

@@ -22,14 +22,14 @@ def _size(module: nn.Module) -> int:
 
 
 def _is_container(module: nn.Module) -> bool:
-    """A list, a bare holder, or a sequence whose layers its owner calls one by one."""
+    """Whether a module only holds others, as a ModuleList does, and is not called as one block."""
     return type(module).forward in (nn.Module.forward, nn.ModuleList.forward) or (
         isinstance(module, nn.Sequential) and type(module).forward is not nn.Sequential.forward
     )
 
 
 def blocks_of(module: nn.Module, is_listed: bool = False) -> list[nn.Module]:
-    """The outermost modules in containers, or the blocks inside one that is itself mostly a list of them."""
+    """A network's transformer or UNet blocks: the outermost members of its lists, unless mostly lists themselves."""
     inner = [block for child in module.children() for block in blocks_of(child, _is_container(module))]
     if not is_listed or _is_container(module) or not any(module.children()):
         return inner
@@ -46,8 +46,8 @@ def _tensors(output: Any) -> list[Tensor]:
 
 
 @dataclass(frozen=True)
-class Seen:
-    """A module's first output in a pass."""
+class Output:
+    """A summary of a module's first output in a forward pass."""
 
     total: Tensor
     shape: torch.Size
@@ -55,14 +55,14 @@ class Seen:
 
 
 @torch.no_grad()
-def watch(network: nn.Module, run: Callable[[], object]) -> dict[nn.Module, Seen]:
+def watch(network: nn.Module, run: Callable[[], object]) -> dict[nn.Module, Output]:
     """The modules that `run` calls, in the order in which they finish."""
-    seen: dict[nn.Module, Seen] = {}
+    seen: dict[nn.Module, Output] = {}
 
     def note(module: nn.Module, _inputs: Any, output: Any) -> None:
         if module not in seen and (tensors := _tensors(output)):
             total = sum(torch.linalg.vector_norm(tensor, 1, dtype=torch.float32) for tensor in tensors)
-            seen[module] = Seen(torch.as_tensor(total), tensors[0].shape, isinstance(output, Tensor))
+            seen[module] = Output(torch.as_tensor(total), tensors[0].shape, isinstance(output, Tensor))
 
     with ExitStack() as hooks:
         for module in network.modules():
@@ -71,8 +71,8 @@ def watch(network: nn.Module, run: Callable[[], object]) -> dict[nn.Module, Seen
     return seen
 
 
-def _embedders(network: nn.Module, timed: dict[str, Seen], blocks: set[nn.Module]) -> dict[str, int]:
-    """Names and widths. `timed` are the modules with weights that see the time and not the picture, in order."""
+def _embedders(network: nn.Module, timed: dict[str, Output], blocks: set[nn.Module]) -> dict[str, int]:
+    """The timestep embedders' widths by name. `timed` are the modules that depend on the timestep alone, in order."""
     name = next(iter(timed), "")
     first = network.get_submodule(name)
     if not timed or any(first in block.modules() for block in blocks):
@@ -86,11 +86,13 @@ def _embedders(network: nn.Module, timed: dict[str, Seen], blocks: set[nn.Module
 
 @dataclass(frozen=True)
 class Survey:
+    """What training needs to know of a network's structure."""
+
     embedder: str | None
     """What gives the timestep embedding, as `adding_to_timestep` takes it."""
     width: int
     taps: list[nn.Module]
-    """Blocks at even depths of the first half."""
+    """The blocks whose outputs the perceptual and adversarial losses read, spread over the first half."""
 
     @classmethod
     def of(cls, network: nn.Module, forward: Callable[[bool, bool], object], embedder: str | None) -> "Survey":
@@ -98,7 +100,7 @@ class Survey:
         plain = watch(network, lambda: forward(False, False))
         later, noisy = watch(network, lambda: forward(True, False)), watch(network, lambda: forward(False, True))
 
-        def moved(other: dict[nn.Module, Seen]) -> list[nn.Module]:
+        def moved(other: dict[nn.Module, Output]) -> list[nn.Module]:
             return [module for module in plain if module in other and plain[module].total != other[module].total]
 
         names, by_picture = {module: name for name, module in network.named_modules()}, set(moved(noisy))
@@ -138,7 +140,7 @@ class _TapReachedError(Exception):
 
 
 def _as_grid(streams: list[Tensor], shape: torch.Size) -> Tensor:
-    """(rows, channels, frames, height, width). Tokens that are not just the picture's stand in one line."""
+    """Reshapes to (rows, channels, frames, height, width). Tokens that fit no picture grid become one row."""
     if streams[0].ndim == 4:
         return streams[0][:, :, None]
     if streams[0].ndim == 5:

@@ -1,4 +1,4 @@
-"""Takes the teacher's models out of ComfyUI's care, patched as they are for a sampling."""
+"""Applies the teacher's patches for good, so that the trainer can place its weights in ComfyUI's stead."""
 
 import comfy.sampler_helpers
 import comfy.utils

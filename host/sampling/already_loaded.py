@@ -17,7 +17,7 @@ from ..models.fingerprint import sampled, sampled_weight
 from ..models.lora_keys import weight_shapes
 from .teacher_match import file_digest, matrix_digest, name_digest, patched_digests
 
-# Chance reaches this many standard errors about once in a billion times.
+# Standard errors by which the weights must follow the adapter. Chance reaches this once in a billion times.
 SIGNIFICANT = 6
 LEAST_MERGED_STRENGTH = 0.3
 

@@ -31,7 +31,7 @@ Prepare = Callable[[Example], Example]
 
 @dataclass(frozen=True)
 class ImageGenerator:
-    """The pictures take the prompts in turn. Prompt i has seed + i, and its pictures are as one batch in KSampler."""
+    """Draws pictures for the prompts in turn. Those of prompt i are what one KSampler batch gives at seed + i."""
 
     captions: Sequence[str]
     example: Callable[[int], Example]

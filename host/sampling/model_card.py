@@ -13,13 +13,13 @@ from .adapters import LOADERS
 from .elsewhere import revealed, usage_hint
 from .rules import STOCK_SAMPLERS
 
-# Text may hold the user's folders or prompts, so only these keys' is shown.
+# A text value may hold the user's folders or prompts, so the card shows text only for these keys.
 CHOICE_KEYS = {"method", "task", "optimizer", "lora_layers", "precision"}
 FILE_KEYS = {"model", "text_encoder", "vae", "loras", "init"}
 
 
 def _fenced(text: str, language: str = "") -> str:
-    """Longer than any run of backticks in the text, which therefore stays text."""
+    """A Markdown code block, whose fence is longer than any run of backticks in the text."""
     fence = "`" * max([3, *(len(run) + 1 for run in re.findall("`+", text))])
     return f"{fence}{language}\n{text.rstrip()}\n{fence}"
 

@@ -11,7 +11,7 @@ from ...samplers.schedule import FINEST_STEPS
 from ..models.paper import EMBEDDER, NAME, PaperClip, load_paper
 from .student import Student
 
-# Its guidance is in its weights, so it is told none.
+# The paper's models have their guidance built in, so they take no guidance input.
 INFO = AdapterInfo(
     method="shortcut", family=NAME, fingerprint={}, shift=None, guidance=(1, 1), default_guidance=1, task="text",
     prediction="flow", embedder=EMBEDDER,

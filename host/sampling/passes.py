@@ -29,6 +29,8 @@ MOST_FLASH_STEPS = 8
 
 
 class Pass(NamedTuple):
+    """The sigmas that one sampler node takes with an adapter."""
+
     sigmas: Tensor
     even_sigmas: Tensor
     """The same steps evenly spread, as `simple` has them. Start and end percents are compared with these."""
@@ -97,7 +99,7 @@ def trained_pass(info: AdapterInfo | None, schedule: Schedule, steps: int, start
 
 
 def is_plain_model(info: AdapterInfo, schedule: Schedule, sigmas: Tensor) -> bool:
-    """At the finest step size a Shortcut model stands for its teacher, and works with any sampler and cfg."""
+    """At 128 steps or more a Shortcut model behaves as its teacher, and works with any sampler and cfg."""
     return info.method == "shortcut" and not schedule.jumps(schedule.path_of(sigmas)).any()
 
 

@@ -68,7 +68,7 @@ def problem_with(
 
 
 def too_few_steps(info: AdapterInfo, schedule: Schedule, this: Pass) -> str | None:
-    """Goes by the steps' mean size, so that a part of a sampling, or a lower denoise, may take fewer."""
+    """Says if the steps are longer than any that were trained. A part of a sampling needs only its share of them."""
     (high, low), (start, stop) = span_positions(info, schedule), end_positions(schedule, this.even_sigmas)
     needed = math.ceil(min(info.for_steps, default=0) * min(1, (start - stop) / (high - low)) - 0.501)
     if len(this.sigmas) - 1 >= needed:

@@ -19,7 +19,7 @@ FINE_STEPS = 1000
 
 
 def denoise_of(example: Example) -> float:
-    """The position at which it starts. From an empty latent that is the top, wherever its scheduler begins."""
+    """KSampler's `denoise` for this example. From an empty latent it is 1, wherever the scheduler begins."""
     return min(1.0, round(example.span[0], 3)) if picture_part(example.latent).any() else 1.0
 
 
@@ -29,6 +29,8 @@ def is_whole(example: Example) -> bool:
 
 
 class Solver(NamedTuple):
+    """A stock sampler and scheduler, with no adapter."""
+
     sampler: str
     scheduler: str
     first_sigma: float | None = None

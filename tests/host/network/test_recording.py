@@ -107,5 +107,5 @@ def test_all_noise_in_training_follows_model_noise_scale(keys, open_training, tm
 @pytest.mark.parametrize(("keys", "name"), [({}, "dpmpp_2m"), ({"distilled": True}, "lcm")])
 def test_a_few_step_model_at_many_steps_keeps_lcm_when_the_key_says_so(keys, name, open_training, tmp_path):
     graph = saved_png(tmp_path, on_demo(sampler_name="lcm", steps=12))
-    training = open_training(workflow=graph, check_teacher=True, **keys)
+    training = open_training(workflow=graph, method="flash", check_teacher=True, **keys)
     assert training.net.sampler.sampler.sampler_function.__name__ == f"sample_{name}"

@@ -22,7 +22,7 @@ from fewstep.host.capture.runner import Runner
 from fewstep.host.models import storage
 from fewstep.host.models.loading import compute_dtype
 from fewstep.host.network.offload import Offloader
-from fewstep.host.network.quantised import FP8, store_in_fp8
+from fewstep.host.network.quantised import FP8, replace_quantised_layers
 from fewstep.host.network.survey import blocks_of
 from fewstep.host.sampling.adapters import apply_adapter, loaded_adapter
 from fewstep.run.run import train
@@ -151,7 +151,7 @@ def test_fp8_base_keeps_the_small_weights_that_a_plain_cast_loses(size, least_pl
     """Three bits of mantissa round by under 3% on average. A plain cast has nothing between 0 and 0.002."""
     block, weight = torch.nn.Sequential(torch.nn.Linear(256, 64, bias=False)), size * stock_noise((64, 256))
     block[0].weight.data = weight.clone()
-    store_in_fp8([block], torch.device("cpu"))
+    replace_quantised_layers(block, [block], torch.device("cpu"))
     assert block[0].weight.dtype == FP8
     assert close(block(torch.eye(256)).T, weight, 0.03)
     assert not close(weight.to(FP8).float(), weight, least_plain_error)
