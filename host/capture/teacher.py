@@ -58,7 +58,7 @@ class Teacher:
         self.family: Family = family or family_of(self.patcher)
         self._find_prompts(reading)
         self._settle_accelerators(reading.skipped)
-        self.size, self.reset_patches = self._own_size(), state_resetter(self.own.guider.model_options)
+        self.size, self.reset_patches = self._own_size(), state_resetter(self.own.guider)
         self.files = dict(self._runner.files)
         self.patch_nodes = {key: names for key, names in self._runner.patches.items() if names and key in self.graph}
 

@@ -113,9 +113,9 @@ class Example:
         return replace(self, guider=guider)
 
 
-def state_resetter(options: dict[str, Any]) -> Callable[[], None]:
-    """Returns a function that puts the guidance patches' variables, such as APG's momentum, back as they are now."""
-    values = [options.get(name) for name in GUIDER_PATCHES]
+def state_resetter(guider: Any) -> Callable[[], None]:
+    """Returns a function that makes the patches forget earlier calls: APG its momentum, and a KV cache its keys."""
+    values = [guider.model_options.get(name) for name in GUIDER_PATCHES]
     patches = [patch for value in values for patch in (value if isinstance(value, list) else [value])]
     saved = []
     for cell in (cell for patch in patches for cell in getattr(patch, "__closure__", None) or ()):
@@ -125,6 +125,9 @@ def state_resetter(options: dict[str, Any]) -> Callable[[], None]:
     def reset() -> None:
         for cell, value in saved:
             cell.cell_contents = value
+        # As newer ComfyUI versions do after each sampling.
+        if clean_up := getattr(guider.model_patcher, "model_patches_call_function", None):
+            clean_up("cleanup")
 
     return reset
 

@@ -81,6 +81,7 @@ class BlockRunner:
         self, blocks: Sequence[nn.Module], roles: LoraRoles | WholeModel, offloader: Offloader, copies: bool
     ) -> None:
         self.roles, self.offloader, self.copies, self.checkpointing = roles, offloader, copies, True
+        self.before_recomputing: Callable[[], None] = lambda: None
         self._forwards: dict[tuple[nn.Module, str], Callable[..., Any]] = {}
         for block in blocks:
             for name in dir(type(block)):
@@ -102,7 +103,9 @@ class BlockRunner:
         autocast = device != "meta" and torch.is_autocast_enabled(device) and torch.get_autocast_dtype(device)
 
         def compute() -> Any:
-            own = _own_caches(*as_found) if (is_again := next(passes) > 0) else given
+            if is_again := next(passes) > 0:
+                self.before_recomputing()
+            own = _own_caches(*as_found) if is_again else given
             own_args, own_kwargs = _snapshot(own, lambda _: self.copies) if is_recomputed else (args, kwargs)
             self.roles.switch_to(role)
             with (

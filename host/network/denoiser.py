@@ -82,6 +82,7 @@ class ComfyDenoiser:
         # From scratch the weights are raw memory until this gives them values.
         self.roles: LoraRoles | WholeModel = WholeModel(network) if config.from_scratch else LoraRoles()
         self.blocks = BlockRunner(blocks, self.roles, self.offloader, self._copies)
+        self.blocks.before_recomputing = teacher.reset_patches
         outside = watch(network, lambda: self.row(example))
         self.survey = Survey.of(network, partial(self._survey_pass, self.row(example)), family.embedder)
         if config.method == "shortcut" and not self.survey.embedder:

@@ -29,7 +29,7 @@ from torch.nn import functional
 from .census_models import QWEN, TEXT, XL_POOLED, NotShrunkError, build, patcher_of, tiny
 
 WIDTH, HEIGHT, FRAMES, SECONDS = 96, 64, 9, 4
-MODEL_FILE = re.compile(r"\.(safetensors|pth?|ckpt)$")
+MODEL_FILE = re.compile(r"\.(safetensors|sft|pth?|ckpt)$")
 # Some nodes scale a picture to a megapixel whatever they are told. Past this side, a VAE here shrinks it further.
 LARGEST_SIDE, FURTHER = 400, 8
 # By a pattern in a file's name: a VAE's channels, its shrinking of a side, and of time. 0 is for no time axis.
@@ -160,7 +160,7 @@ class Vision:
     def encode_image(self, image: Tensor, crop: bool = True) -> Any:
         seen = comfy.clip_vision.Output()
         states = _noise(round(float(image.mean()), 3), 1, self.tokens, self.width)
-        seen.last_hidden_state = seen.penultimate_hidden_states = states
+        seen.last_hidden_state = seen.penultimate_hidden_states = seen.mm_projected = states
         seen.image_embeds, seen.all_hidden_states = states[:, 0], states[:, None].expand(-1, 27, -1, -1)
         return seen
 
@@ -338,7 +338,7 @@ def standing_in(root: Path) -> Iterator[None]:
 def write_files(graph: Graph, root: Path) -> None:
     """A small file for each that the graph names."""
     writers = {"LoadImage": _write_picture, "LoadVideo": _write_video, "LoadAudio": _write_sound}
-    writers["Painter"] = _write_picture
+    writers["Painter"] = writers["LoadImageOutput"] = _write_picture
     (root / "input").mkdir(parents=True, exist_ok=True)
     for node in graph.values():
         for name, value in node["inputs"].items():
@@ -347,7 +347,7 @@ def write_files(graph: Graph, root: Path) -> None:
             if MODEL_FILE.search(value):
                 path = root / ("loras" if "lora" in name else "models") / value.replace("\\", "/")
                 path.parent.mkdir(parents=True, exist_ok=True)
-                save_file({path.name: torch.zeros(1)}, path)
+                (torch.save if path.suffix == ".ckpt" else save_file)({path.name: torch.zeros(1)}, path)
             elif node["class_type"] in writers and name in ("image", "file", "audio", "mask") and value:
                 path = Path(folder_paths.get_annotated_filepath(value))
                 path.parent.mkdir(parents=True, exist_ok=True)

@@ -48,7 +48,6 @@ class Sampling(NamedTuple):
     sampler: Any
     sigmas: torch.Tensor
     noise: Any
-    seed: int
     result: Any
     matrix: torch.Tensor
     """One of the weights that it sampled with, LoRAs included."""
@@ -108,10 +107,12 @@ def run_whole(graph: Graph) -> dict[str, Sampling]:
     graph = copy.deepcopy(installed_part(graph))
     sample, run_node = comfy.samplers.CFGGuider.sample, execution.get_output_data
 
-    def noted(guider: Any, noise: Any, latent: Any, sampler: Any, sigmas: Any, *args: Any, **kwargs: Any) -> Any:
-        own, result = copy.copy(guider), sample(guider, noise, latent, sampler, sigmas.clone(), *args, **kwargs)
-        finished, seed = checks.packed(result).clone(), kwargs["seed"] if "seed" in kwargs else args[-1]
-        found = Sampling(own, latent, sampler, sigmas, noise, seed, finished, _first_matrix(guider))
+    def noted(
+        guider: Any, noise: Any, latent: Any, sampler: Any, sigmas: Any, denoise_mask: Any = None, *_: Any, **__: Any
+    ) -> Any:
+        """The noise is the graph's. The seed of any later noise is 0, as that of a rollout is."""
+        own, result = copy.copy(guider), sample(guider, noise, latent, sampler, sigmas.clone(), denoise_mask, seed=0)
+        found = Sampling(own, latent, sampler, sigmas, noise, checks.packed(result).clone(), _first_matrix(guider))
         samplings.setdefault(get_executing_context().node_id, found)
         return result
 
@@ -160,7 +161,7 @@ def _end_differs(run: Run, real: Sampling) -> bool:
     net, own = run.net, run.plan.teacher.own
     row, noise = net.row(own), checks.packed(real.noise).float()
     with patch.object(net, "sampler", net.sampler if net.sampler.keeps_seeds else RolloutSampler(own.sampler)):
-        levels, states, _ = net.roll_out(noise, [row], own.guidance, len(own.sigmas) - 1, real.seed)
+        levels, states, _ = net.roll_out(noise, [row], own.guidance, len(own.sigmas) - 1)
     end = checks.packed(net.samples(states[-1] / (1 - levels[-1]), row))
     return end.shape != real.result.shape or not (end - real.result).norm() <= TOLERANCE * real.result.norm()
 

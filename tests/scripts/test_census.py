@@ -144,9 +144,15 @@ def with_a_controlnet_that_borrows_layers():
     return ksampler(model_file("qwen_image"), CLIP, positive=made, negative=made[1]), vae
 
 
+def with_a_patch_that_caches_the_reference():
+    vae, model = vae_file("flux2_vae"), Node("FluxKVCache", model=model_file("flux-2-klein"))
+    seen = Node("ReferenceLatent", conditioning=text(CLIP, "bag"), latent=Node("VAEEncode", pixels=PICTURE, vae=vae))
+    return ksampler(model, CLIP, positive=seen, cfg=1.0, steps=12), vae
+
+
 NEWER = (
     picked_from_a_list, segmented, with_a_model_for_the_negative, with_blocks_that_share_a_cache,
-    with_blocks_called_by_other_names, with_a_controlnet_that_borrows_layers,
+    with_blocks_called_by_other_names, with_a_controlnet_that_borrows_layers, with_a_patch_that_caches_the_reference,
 )  # fmt: skip
 
 
