@@ -52,7 +52,7 @@ def open_generator(arguments: Namespace, prompts_for: Callable[[Teacher], Sequen
     if arguments.shift is not None and not 0 < arguments.shift <= 100:
         raise FewStepError(f"--shift must be above 0 and at most 100, not {arguments.shift:g}.")
     flags = ("model", "workflow", "vae", "clip_skip", "shift", "sampler", "prompt_input", "text_encoder", "skip")
-    keys = {key: getattr(arguments, key) for key in flags} | {"loras": loras}
+    keys: dict[str, Any] = {key: getattr(arguments, key) for key in flags} | {"loras": loras}
     trained = None if arguments.workflow else info
     guidance = arguments.guidance or (trained and trained.default_guidance)
     negative = arguments.negative_prompt or (trained and trained.negative_prompt) or None

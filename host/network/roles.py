@@ -43,9 +43,9 @@ class LoraRoles:
         }
         for layer in self.layers.values():
             if isinstance(layer, nn.Conv2d):
-                down, up = (rank, layer.in_channels, *layer.kernel_size), (layer.out_channels, rank, 1, 1)
+                down, up = [rank, layer.in_channels, *layer.kernel_size], [layer.out_channels, rank, 1, 1]
             else:
-                down, up = (rank, layer.in_features), (layer.out_features, rank)
+                down, up = [rank, layer.in_features], [layer.out_features, rank]
             bound, layer.loras = math.prod(down[1:]) ** -0.5, {}
             for role in roles:
                 halves = torch.empty(down).uniform_(-bound, bound), torch.zeros(up)
