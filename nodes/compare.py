@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from contextlib import suppress
-from pathlib import PureWindowsPath
+from os.path import splitext
 from typing import Any
 
 import comfy.samplers
@@ -23,9 +23,8 @@ from ..host.sampling.adapters import adapter_names, adapter_path, as_trained, lo
 from ..host.sampling.prompted import prompted_generator
 from ..host.sampling.solvers import Solver
 from ..samplers.schedule import FINEST_STEPS
-from .common import CATEGORY
+from .common import NONE, Node, adapter_times, guidance_input, seed_input
 
-NONE = "none"
 ADAPTERS = ("adapter", "adapter_2", "adapter_3")
 MAX_PROMPTS, MAX_PICTURES = 16, 128
 # A model of pictures this small draws so many in no time.
@@ -34,54 +33,42 @@ DOWNLOAD_SECONDS = 60
 NOT_RANKED = "Not ranked: DINOv2, which scores the pictures, could not be downloaded. Connect, and change the seed."
 
 
-def _adapter_input(name: str) -> io.Input:
-    tooltip = "One of ours, or an accelerator LoRA such as DMD2, LCM or Lightning, which gets its own sampler."
-    return io.Combo.Input(name, options=[NONE, *adapter_names()], default=NONE, tooltip=tooltip)
+class FewStepCompare(Node):
+    description = "Ranks up to three adapters against your own settings and the best plain sampler."
+    outputs = (
+        io.Image.Output(display_name="comparison", tooltip="Your row, then the others from the best down."),
+        io.Image.Output(display_name="images", tooltip="Every picture at full size, row by row."),
+    )
+    # ComfyUI then sends its text again whenever the graph runs, also from the cache.
+    is_output_node = True
 
-
-class FewStepCompare(io.ComfyNode):
     @classmethod
-    def define_schema(cls) -> io.Schema:
-        usual = "0 takes the usual one for the model's family."
+    def inputs(cls) -> list[io.Input]:
+        adapter = "One of ours, or an accelerator LoRA such as DMD2, LCM or Lightning, which gets its own sampler."
+        side = "In pixels. 0 takes the usual one for the model's family."
         count = "Pictures in a row. A verdict needs 16. 0 is one for each prompt, and 8 or more if they are small."
         stock, own = comfy.samplers.KSampler, "Your usual one, for the top row."
-        return io.Schema(
-            node_id="FewStepCompare",
-            display_name="FewStep Compare",
-            category=CATEGORY,
-            description="Ranks up to three adapters against your own settings and the best plain sampler.",
-            inputs=[
-                io.Model.Input("model", tooltip="The teacher, with your LoRAs and without any few-step adapter."),
-                io.Clip.Input("clip", tooltip="Encodes the prompts."),
-                io.Vae.Input("vae", tooltip="Decodes the pictures."),
-                io.String.Input("prompts", multiline=True, tooltip=f"One a line, up to {MAX_PROMPTS}."),
-                *map(_adapter_input, ADAPTERS),
-                io.Int.Input("steps", default=4, min=1, max=FINEST_STEPS, tooltip="For all but the top row."),
-                io.Int.Input("teacher_steps", default=32, min=1, max=1000, tooltip="Your usual steps."),
-                io.Float.Input("cfg", default=0.0, min=0.0, max=30.0, step=0.1, tooltip="0 is the first adapter's."),
-                io.Int.Input("width", default=0, min=0, max=8192, step=16, tooltip=f"In pixels. {usual}"),
-                io.Int.Input("height", default=0, min=0, max=8192, step=16, tooltip=f"In pixels. {usual}"),
-                io.Int.Input(
-                    "seed", default=0, min=0, max=2**63, control_after_generate=True, tooltip="Of the first prompt."
-                ),
-                io.Int.Input("count", default=0, min=0, max=MAX_PICTURES, optional=True, tooltip=count),
-                io.String.Input("negative", default="", multiline=True, optional=True, tooltip="Your usual negative."),
-                io.Combo.Input("sampler_name", options=stock.SAMPLERS, default="euler", optional=True, tooltip=own),
-                io.Combo.Input("scheduler", options=stock.SCHEDULERS, default="simple", optional=True, tooltip=own),
-            ],
-            outputs=[
-                io.Image.Output(display_name="comparison", tooltip="Your row, then the others from the best down."),
-                io.Image.Output(display_name="images", tooltip="Every picture at full size, row by row."),
-            ],
-            # ComfyUI then sends its text again whenever the graph runs, also from the cache.
-            is_output_node=True,
-        )
+        return [
+            io.Model.Input("model", tooltip="The teacher, with your LoRAs and without any few-step adapter."),
+            io.Clip.Input("clip", tooltip="Encodes the prompts."),
+            io.Vae.Input("vae", tooltip="Decodes the pictures."),
+            io.String.Input("prompts", multiline=True, tooltip=f"One a line, up to {MAX_PROMPTS}."),
+            *(io.Combo.Input(name, options=[NONE, *adapter_names()], tooltip=adapter) for name in ADAPTERS),
+            io.Int.Input("steps", default=4, min=1, max=FINEST_STEPS, tooltip="For all but the top row."),
+            io.Int.Input("teacher_steps", default=32, min=1, max=1000, tooltip="Your usual steps."),
+            guidance_input("0 is the first adapter's.", "cfg", optional=False),
+            io.Int.Input("width", default=0, min=0, max=8192, step=16, tooltip=side),
+            io.Int.Input("height", default=0, min=0, max=8192, step=16, tooltip=side),
+            seed_input("Of the first prompt.", 2**63),
+            io.Int.Input("count", default=0, min=0, max=MAX_PICTURES, optional=True, tooltip=count),
+            io.String.Input("negative", default="", multiline=True, optional=True, tooltip="Your usual negative."),
+            io.Combo.Input("sampler_name", options=stock.SAMPLERS, default="euler", optional=True, tooltip=own),
+            io.Combo.Input("scheduler", options=stock.SCHEDULERS, default="simple", optional=True, tooltip=own),
+        ]
 
     @classmethod
     def fingerprint_inputs(cls, **values: Any) -> list[int]:
-        """A file that is replaced under the same name is compared again."""
-        known = set(adapter_names()) & {values.get(name) for name in ADAPTERS}
-        return sorted(adapter_path(name).stat().st_mtime_ns for name in known)
+        return adapter_times(values)
 
     @classmethod
     def execute(
@@ -94,7 +81,7 @@ class FewStepCompare(io.ComfyNode):
             raise FewStepError(f"prompts: there are {len(lines)}, and {MAX_PROMPTS} fit. For more, use fewstep eval.")
         if (loaded := loaded_adapter(model)) and not loaded.is_built_in:
             raise FewStepError(f"model already has {loaded.name}. Wire the model from before that loader.")
-        paths = {name: adapter_path(name) for key in ADAPTERS if (name := chosen[key]) != NONE}
+        paths = {splitext(name)[0]: adapter_path(name) for key in ADAPTERS if (name := chosen[key]) != NONE}
         family, info = family_of(model), next(map(read_adapter_info, paths.values()), None)
         size = (width or family.resolution, height or family.resolution)
         generator = prompted_generator(
@@ -102,7 +89,7 @@ class FewStepCompare(io.ComfyNode):
             guidance=cfg or (info.default_guidance if info else family.usual_guidance),
             negative=negative or (info.negative_prompt if info else ""), solver=Solver(sampler_name, scheduler),
         )  # fmt: skip
-        setups = [setup for name, path in paths.items() for setup in generator.adapter(path, [steps], _short(name))]
+        setups = [setup for name, path in paths.items() for setup in generator.adapter(path, [steps], name)]
         count = count or max(len(lines), SMALL_COUNT if max(size) <= SMALL_SIDE else 1)
         dino = None
         with suppress(FewStepError):
@@ -115,10 +102,6 @@ class FewStepCompare(io.ComfyNode):
         pictures = torch.stack([picture for row in rows for picture in row.shown])
         text = ranking(comparison) if dino else NOT_RANKED
         return io.NodeOutput(torch.from_numpy(np.array(sheet))[None] / 255, pictures / 255, ui={"text": [text]})
-
-
-def _short(name: str) -> str:
-    return name.removesuffix(PureWindowsPath(name).suffix)
 
 
 def ranking(comparison: Comparison) -> str:

@@ -1,4 +1,4 @@
-"""The nodes that load the demo's and the paper's models, and the adapters."""
+"""The nodes that load the built-in and the paper's models, and the adapters."""
 
 import logging
 from dataclasses import replace
@@ -10,68 +10,46 @@ import folder_paths
 from comfy_api.latest import io
 
 from ..adapter_file import AdapterInfo, digest
-from ..errors import FewStepError
-from ..host.builtin import catalog, cifar10, cifar10_text, demo
+from ..host.builtin import catalog
 from ..host.models.loading import built_in
 from ..host.sampling.adapters import adapter_names, adapter_path, apply_adapter, loaded_adapter
 from ..host.sampling.paper_student import load_paper_student
 from ..host.sampling.student import Student
 from ..host.sampling.teacher_match import missing_loras
-from .common import CATEGORY, show_text, texts_feeding
+from .common import Node, adapter_times, guidance_input, show_text, texts_feeding
 
 
-class FewStepDemoLoader(io.ComfyNode):
-    @classmethod
-    def define_schema(cls) -> io.Schema:
-        return io.Schema(
-            node_id="FewStepDemoLoader",
-            display_name="FewStep Demo Loader",
-            category=CATEGORY,
-            description="A small model to try the pack on, with its text encoder and VAE.",
-            inputs=[
-                io.Combo.Input(
-                    "model",
-                    options=["fashion", cifar10.NAME, cifar10_text.NAME],
-                    optional=True,
-                    tooltip=f"fashion needs no download, and draws at 112x112: {', '.join(demo.CLASSES)}. "
-                    "cifar10 downloads 143 MB, and draws colour pictures at 256x256 from an empty prompt. "
-                    "cifar10_text downloads 90 MB more, and draws them from a prompt such as: a red truck on grass.",
-                )
-            ],
-            outputs=[
-                io.Model.Output(tooltip="The teacher, which needs about 32 steps on its own."),
-                io.Clip.Output(tooltip="Reads the prompts that this model knows."),
-                io.Vae.Output(tooltip="Converts between the model's pictures and its latent."),
-            ],
-        )
+class FewStepDemoLoader(Node):
+    description = "A small model to try the pack on, with its text encoder and VAE."
+    outputs = (
+        io.Model.Output(tooltip="The teacher, which needs 20 to 32 steps on its own."),
+        io.Clip.Output(tooltip="Reads the prompts that this model knows."),
+        io.Vae.Output(tooltip="Converts between the model's pictures and its latent."),
+    )
 
     @classmethod
-    def execute(cls, model: str = "fashion") -> io.NodeOutput:
+    def inputs(cls) -> list[io.Input]:
+        tooltip = "The first needs no download. This node's help gives each one's size, prompts and download."
+        return [io.Combo.Input("model", options=list(catalog.LOADER_CHOICES), optional=True, tooltip=tooltip)]
+
+    @classmethod
+    def execute(cls, model: str | None = None) -> io.NodeOutput:
         found = built_in(catalog.chosen_on_loader(model))
         assert found is not None
         return io.NodeOutput(*found.load())
 
 
-class FewStepPaperLoader(io.ComfyNode):
+class FewStepPaperLoader(Node):
+    description = "One of the Shortcut paper's own models, which draw at 256x256 with the sd-vae-ft-mse VAE."
+    outputs = (
+        io.Model.Output(tooltip="For FewStep Shortcut Sampler. It needs no adapter."),
+        io.Clip.Output(tooltip="Takes an ImageNet class's name or number. For CelebA, the empty prompt."),
+    )
+
     @classmethod
-    def define_schema(cls) -> io.Schema:
-        return io.Schema(
-            node_id="FewStepPaperLoader",
-            display_name="FewStep Paper Loader",
-            category=CATEGORY,
-            description="One of the Shortcut paper's own models, which draw at 256x256 with the sd-vae-ft-mse VAE.",
-            inputs=[
-                io.Combo.Input(
-                    "model_name",
-                    options=folder_paths.get_filename_list("diffusion_models"),
-                    tooltip="A file that `fewstep import` wrote, in models/diffusion_models.",
-                )
-            ],
-            outputs=[
-                io.Model.Output(tooltip="For FewStep Shortcut Sampler. It needs no adapter."),
-                io.Clip.Output(tooltip="Takes an ImageNet class's name or number. For CelebA, the empty prompt."),
-            ],
-        )
+    def inputs(cls) -> list[io.Input]:
+        names = folder_paths.get_filename_list("diffusion_models")
+        return [io.Combo.Input("model_name", options=names, tooltip="A file that `fewstep import` wrote.")]
 
     @classmethod
     def execute(cls, model_name: str) -> io.NodeOutput:
@@ -109,61 +87,31 @@ def _show_notes(info: AdapterInfo | None, notes: list[str], ignores_negative: bo
     show_text(None, "\n".join(notes))
 
 
-class AdapterLoader(io.ComfyNode):
+class AdapterLoader(Node):
     method: Literal["flash", "shortcut"]
-    title: str
-    summary: str
+    own_inputs: tuple[io.Input, ...] = ()
+    outputs = (io.Model.Output(tooltip="The model with the adapter, for any sampler node."),)
 
     @classmethod
-    def own_inputs(cls) -> list[io.Input]:
-        return []
+    def inputs(cls) -> list[io.Input]:
+        adapter = "A file in models/loras, a shipped adapter, or the output of FewStep Train."
+        check_base = "Stops on a model whose weights are far from the adapter's base. Turn off to try anyway."
+        always_merge = "On an fp8 or 4-bit model, merges the adapter as Load LoRA does: faster, but less exact."
+        shipped = f"{catalog.DEFAULT_MODEL}_{cls.method}.safetensors"
+        return [
+            io.Model.Input("model", tooltip="The base model that the adapter was trained on, or a fine-tune of it."),
+            io.Combo.Input("adapter", options=adapter_names(), default=shipped, tooltip=adapter),
+            io.Float.Input("strength", default=1.0, min=0.0, max=2.0, step=0.01, tooltip="1 is as trained. 0 is off."),
+            *cls.own_inputs,
+            io.Boolean.Input("check_base", default=True, optional=True, tooltip=check_base),
+            io.Boolean.Input("always_merge", default=False, optional=True, tooltip=always_merge),
+        ]
 
     @classmethod
-    def define_schema(cls) -> io.Schema:
-        return io.Schema(
-            node_id=cls.__name__,
-            display_name=cls.title,
-            category=CATEGORY,
-            description=cls.summary,
-            inputs=[
-                io.Model.Input(
-                    "model", tooltip="The base model that the adapter was trained on, or a fine-tune of it."
-                ),
-                io.Combo.Input(
-                    "adapter",
-                    options=adapter_names(),
-                    default=f"demo_{cls.method}.safetensors",
-                    tooltip="A file in models/loras, a demo adapter, or the output of FewStep Train.",
-                ),
-                io.Float.Input(
-                    "strength", default=1.0, min=0.0, max=2.0, step=0.01, tooltip="1 is as trained. 0 adds no weights."
-                ),
-                *cls.own_inputs(),
-                io.Boolean.Input(
-                    "check_base",
-                    default=True,
-                    optional=True,
-                    tooltip="Stops on a model whose weights are far from the adapter's base. Turn off to try anyway.",
-                ),
-                io.Boolean.Input(
-                    "always_merge",
-                    default=False,
-                    optional=True,
-                    tooltip="On an fp8 or 4-bit model, merges the adapter as Load LoRA does: faster, but less exact.",
-                ),
-            ],
-            outputs=[io.Model.Output(tooltip="The model with the adapter, for any sampler node.")],
-        )
-
-    @classmethod
-    def fingerprint_inputs(cls, adapter: str | None = None, **_: Any) -> int | None:
-        """A file that is replaced under the same name is loaded again. A linked name is not known yet."""
-        # The only method that runs when ComfyUI reuses the node's result.
-        show_text(adapter)
-        try:
-            return adapter_path(adapter).stat().st_mtime_ns if adapter else None
-        except FewStepError:
-            return None
+    def fingerprint_inputs(cls, **values: Any) -> list[int]:
+        # The only method that runs when ComfyUI reuses the node's result, so it writes the node's text again.
+        show_text(values.get("adapter"))
+        return adapter_times(values)
 
     @classmethod
     def execute(
@@ -184,17 +132,11 @@ class AdapterLoader(io.ComfyNode):
 
 
 class FewStepFlashLoader(AdapterLoader):
+    description = "Loads a Flash Diffusion LoRA in any key style, and stops unless every module matches."
     method = "flash"
-    title = "FewStep Flash Loader"
-    summary = "Loads a Flash Diffusion LoRA in any key style, and stops unless every module matches."
 
 
 class FewStepShortcutPatch(AdapterLoader):
+    description = "Adds a Shortcut adapter's LoRA, and its step-size and guidance inputs, to a model."
     method = "shortcut"
-    title = "FewStep Shortcut Patch"
-    summary = "Adds a Shortcut adapter's LoRA, and its step-size and guidance inputs, to a model."
-
-    @classmethod
-    def own_inputs(cls) -> list[io.Input]:
-        tooltip = "The teacher's CFG, for samplers that have no such input. 0 is FluxGuidance's, or else as trained."
-        return [io.Float.Input("guidance", default=0.0, min=0.0, max=30.0, step=0.1, optional=True, tooltip=tooltip)]
+    own_inputs = (guidance_input("The teacher's CFG, for stock samplers. 0 is FluxGuidance's, or else as trained."),)

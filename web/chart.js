@@ -1,4 +1,4 @@
-// Draws a run's rounds: the held-out distance from the teacher's picture, with its error, against the time trained.
+// Draws the held-out distance from the teacher's picture, with its error, against the time trained. A large dot ends a round.
 const [WIDTH, HEIGHT, LEFT, RIGHT, TOP, BOTTOM] = [220, 110, 30, 8, 18, 14];
 
 function shape(tag, attributes, ...children) {
@@ -21,9 +21,9 @@ export function chart(rounds) {
   const x = (seconds) => LEFT + ((WIDTH - LEFT - RIGHT) * seconds) / longest;
   const y = (distance) => HEIGHT - BOTTOM - ((HEIGHT - TOP - BOTTOM) * Math.max(0, distance)) / highest;
   const text = (left, top, anchor, words) => shape("text", { x: left, y: top, "text-anchor": anchor }, words);
-  const marks = points.flatMap(({ step, seconds, distance, error }) => [
+  const marks = points.flatMap(({ step, seconds, distance, error, ends_round }) => [
     shape("path", { class: "curve", d: `M${x(seconds)},${y(distance - (error ?? 0))}V${y(distance + (error ?? 0))}` }),
-    shape("circle", { cx: x(seconds), cy: y(distance), r: 3 }, shape("title", {}, `${distance.toFixed(3)} at step ${step}, after ${duration(seconds)}`)),
+    shape("circle", { cx: x(seconds), cy: y(distance), r: ends_round ? 4 : 1.5 }, shape("title", {}, `${distance.toFixed(3)} at step ${step}, after ${duration(seconds)}`)),
   ]);
   const title = "Distance from the teacher: lower is better";
   return shape(

@@ -8,7 +8,7 @@ import { fastAdapter, switchToFast, switchToOriginal } from "./fast.js";
 import { idleInputs, showsMore, toggleMore } from "./inputs.js";
 import { taughtPass } from "./passes.js";
 import { changesBetween, settled } from "./queued.js";
-import { Buttons, GOING, RUN_BUTTONS, listRuns } from "./runs.js";
+import { Buttons, GOING, RUN_BUTTONS, listRuns, roundText } from "./runs.js";
 
 const HEIGHT = 400;
 const MOST_CHANGES = 5;
@@ -64,7 +64,8 @@ export class Panel {
   async refresh() {
     const [last, run] = [this.run, await askRun(runName(this.node))];
     const hasEnded = last.name === run.name && GOING.includes(last.state) && !GOING.includes(run.state);
-    if (hasEnded && run.adapter) app.refreshComboInNodes();
+    const hasEndedRound = last.name === run.name && last.result !== run.result;
+    if ((hasEnded || hasEndedRound) && run.adapter) app.refreshComboInNodes();
     if (hasEnded && run.state === "finished" && fastAdapter(this.node)?.run === run.name) {
       await tellingFailure(() => switchToFast(this.node, { alone: true }))();
     }
@@ -95,7 +96,9 @@ export class Panel {
     const { node, run } = this;
     const adapter = !OFF_MODES.includes(node.mode) && fastAdapter(node);
     this.headline.className = `headline ${run.state}`;
-    const headline = [run.headline, run.detail].filter(Boolean).join("\n");
+    // While it trains, the detail is its losses, which change too fast to read and would move the pictures.
+    const headline = [run.headline, run.state === "finished" && run.detail].filter(Boolean).join("\n");
+    this.headline.title = run.detail ?? "";
     if (this.headline.textContent !== headline) this.headline.textContent = headline;
     this.buttons.show(run);
     this.more.textContent = showsMore(node) ? "Fewer settings" : "More settings";
@@ -117,8 +120,10 @@ export class Panel {
   }
 }
 
-function details({ name, error, position, own, verdict, has_report, picture, rounds, warnings = [], notes = [] }) {
-  const parts = [line("failed")(error), line("position")(position), ...own.map(line("warning")), line("verdict")(verdict)];
+// The verdict's first line stands above the pictures and its reasons below, so that both it and they are in view.
+function details(run) {
+  const { name, error, position, own, verdict, has_report, picture, rounds, warnings = [], notes = [] } = run;
+  const [, ...reasons] = verdict?.split("\n") ?? [];
   const figures = element("div", { className: "figures" });
   if (picture) {
     const [filename, ...folders] = picture[0].split("/").reverse();
@@ -127,8 +132,9 @@ function details({ name, error, position, own, verdict, has_report, picture, rou
   }
   const beside = [chart(rounds?.points ?? []), line("outlook")(rounds?.outlook), has_report && reportLink(name)].filter(Boolean);
   if (beside.length) figures.append(element("div", {}, ...beside));
-  parts.push(figures);
-  return [...parts, ...warnings.map(line("warning")), ...notes.map(line("note"))].filter(Boolean);
+  const above = [line("failed")(error), line("position")(position), ...own.map(line("warning")), line("verdict")(roundText(run))];
+  const below = [line("reasons")(reasons.filter((each) => each !== rounds?.outlook).join("\n")), ...warnings.map(line("warning"))];
+  return [...above, figures, ...below, ...notes.map(line("note"))].filter(Boolean);
 }
 
 function dataPicker(node) {

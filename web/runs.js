@@ -23,6 +23,15 @@ export const RUN_BUTTONS = {
 };
 const USE = { "Use in this graph": ["Switches the open workflow to Fast, with this run's adapter", (run) => run.adapter, useInGraph] };
 
+// The verdict's first line. Until the run is finished, it also says which round's adapter was judged.
+export function roundText({ state, result, verdict, verdict_step }) {
+  if (!verdict) return state === "training" && !result ? "This is the first round. It ends with an adapter and a verdict." : undefined;
+  const [said] = verdict.split("\n");
+  if (state === "finished") return said;
+  const usable = GOING.includes(state) ? " You can use that adapter while the next round trains." : "";
+  return `After the round that ended at step ${verdict_step}: ${said}${usable}`;
+}
+
 const nodeOf = (name) => trainNodes().find(([, node]) => runName(node) === name)?.[1];
 
 export class Buttons {
@@ -45,14 +54,15 @@ class Row {
   report = element("td");
 
   constructor(name, table) {
+    this.report.append(reportLink(name));
     this.buttons = new Buttons(table, () => [name, nodeOf(name)]);
     this.element = element("tr", {}, element("td", {}, name), this.state, element("td", {}, this.buttons.element), this.report);
   }
 
   show(run) {
-    const text = [run.headline, run.verdict].filter(Boolean).join("\n");
+    const text = [run.headline, roundText(run)].filter(Boolean).join("\n");
     if (this.state.textContent !== text) this.state.textContent = text;
-    if (run.has_report && !this.report.firstChild) this.report.append(reportLink(run.name));
+    this.report.firstChild.hidden = !run.has_report;
     this.buttons.show(run);
   }
 }

@@ -12,6 +12,7 @@ from . import cifar10, cifar10_text, demo
 DEFAULT_MODEL = "demo"
 NAMES = (*demo.ARCHITECTURES, cifar10.NAME, cifar10_text.NAME)
 LOADER_NODE = "FewStepDemoLoader"
+LOADER_CHOICES = ("fashion", cifar10.NAME, cifar10_text.NAME)
 SHIPPED_ADAPTERS = {
     path.name: path for method in ("flash", "shortcut") for path in sorted(demo.FOLDER.glob(f"*_{method}.safetensors"))
 }

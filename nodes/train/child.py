@@ -36,8 +36,8 @@ def python_command() -> list[str]:
 def run_child(
     job: dict[str, Any], options: list[str], scratch: Path, log_path: Path, listener: Callable[[Event], None],
     must_stop: Callable[[], bool], is_training: Callable[[], bool],
-) -> bool:  # fmt: skip
-    """Runs train.py on what `Parent` reads from `job`. False if it had to stop, which it does after saving."""
+) -> Done | None:  # fmt: skip
+    """Runs train.py on what `Parent` reads from `job`. None if it had to stop, which it does after saving."""
     job_path = scratch / "job.json"
     ends: list[Done | Failed] = []
 
@@ -64,25 +64,22 @@ def run_child(
                 listener(Progress("Saving and stopping"))
                 _wait_or_kill(child, is_training)
         follow(events)
-    if ends and isinstance(failure := ends[-1], Failed):
-        raise FewStepError(failure.cure, key=failure.key, node=failure.node)
+    end = ends[-1] if ends else None
+    if isinstance(end, Failed):
+        raise FewStepError(end.cure, key=end.key, node=end.node)
     # A custom node can end the process with exit code 0, so success also needs the trainer's own word.
-    has_ended = bool(ends) and not child.returncode
-    if not (has_ended or was_stopped):
-        raise Crash(child.returncode, log_path)
-    return has_ended
+    if not was_stopped and (child.returncode or not end):
+        raise ended_early(log_path, child.returncode)
+    return None if child.returncode else end
 
 
-class Crash(FewStepError):
-    """The child ended without saying why."""
-
-    def __init__(self, code: int, log: Path) -> None:
-        if -code == getattr(signal, "SIGKILL", None):
-            cause = "The system killed the trainer, most often for lack of RAM. Close other programs"
-            super().__init__(f"{cause}, or add swap space, then run again.")
-        else:
-            last_lines = "\n".join(log.read_text("utf-8", "replace").splitlines()[-LAST_LINES:])
-            super().__init__(f"The trainer ended early. Run again, and report this if it recurs:\n{last_lines}")
+def ended_early(log: Path, code: int = 0) -> FewStepError:
+    """For a child that did not say why it ended."""
+    if -code == getattr(signal, "SIGKILL", None):
+        cure = "Close other programs, or add swap space, then run again."
+        return FewStepError(f"The system killed the trainer, most often for lack of RAM. {cure}")
+    last_lines = "\n".join(log.read_text("utf-8", "replace").splitlines()[-LAST_LINES:])
+    return FewStepError(f"The trainer ended early. Run again, and report this if it recurs:\n{last_lines}")
 
 
 def _new_events(file: BinaryIO) -> Iterator[Event]:

@@ -8,6 +8,8 @@ import folder_paths
 from ...errors import FewStepError
 from ...training.data.tables import TABLE_SUFFIXES
 
+# What a new node's `data` holds. It stands for the pack's own prompts.
+DEFAULT_DATA = "demo"
 DATA_SUFFIXES = (".txt", ".tar", *TABLE_SUFFIXES)
 CHOICE_PATTERNS = ("[!.]*", "[!.]*/[!.]*", "[!.]*/[!.]*/[!.]*")
 MAX_CHOICES = 500
@@ -18,29 +20,28 @@ def input_folder() -> Path:
 
 
 def data_path(data: str) -> Path | None:
-    """None for the built-in prompts of the model's family."""
+    """None for the pack's own prompts."""
     inputs, typed = input_folder(), data.strip().strip('"').replace("\\", "/")
-    if "\0" in typed:
-        raise FewStepError("data names nothing. Pick a folder or a file of prompts from the list on the node.")
-    if not typed or (typed == "demo" and not (inputs / typed).exists()):
+    exists = os.path.exists(inputs / typed)
+    if not typed or (typed == DEFAULT_DATA and not exists):
         return None
-    path = Path(os.path.realpath(inputs / typed))
-    if not path.is_relative_to(inputs):
-        raise FewStepError(
-            f"data must name a folder or file inside ComfyUI's input folder, not {data!r}. "
-            "Move it there, or use train.py, which reads any path."
-        )
-    if not os.path.exists(path):
-        raise FewStepError(
-            f"data: there is no {typed!r} in ComfyUI's input folder. Put it there, or pick from the list on the node."
-        )
-    return path
+    if not (exists and _is_inside(inputs / typed)):
+        cure = "Put it there, or pick from the list on the node. Only train.py reads any path."
+        raise FewStepError(f"data: there is no {typed!r} inside ComfyUI's input folder. {cure}")
+    return (inputs / typed).resolve()
 
 
-def files_around(data: Path) -> list[Path]:
-    """What the data may draw on: wildcards, and the pictures that lie beside a table."""
-    beside = data.parent if data.suffix.lower() in TABLE_SUFFIXES else data.parent / "wildcards"
-    return [beside, input_folder() / "wildcards"]
+def _is_inside(path: Path) -> bool:
+    """A link counts as what it leads to."""
+    return Path(os.path.realpath(path)).is_relative_to(input_folder())
+
+
+def data_files(data: Path | None) -> list[str]:
+    """The data, and what it may draw on: wildcards, and the pictures that lie beside a table."""
+    files = [input_folder() / "wildcards"]
+    if data:
+        files += [data, data.parent if data.suffix.lower() in TABLE_SUFFIXES else data.parent / "wildcards"]
+    return list(map(str, files))
 
 
 def data_choices() -> list[str]:
@@ -51,5 +52,5 @@ def data_choices() -> list[str]:
     others = [path for path in paths if path.suffix.lower() not in DATA_SUFFIXES and not path.is_dir()]
     pictures = {*others, *(path.with_suffix("") for path in others)}
     offered = [path for path in paths if path.is_dir() or not {path, path.with_suffix("")} & pictures]
-    inside = [path for path in offered if Path(os.path.realpath(path)).is_relative_to(inputs)]
+    inside = list(filter(_is_inside, offered))
     return sorted((path.relative_to(inputs).as_posix() for path in inside[:MAX_CHOICES]), key=str.casefold)

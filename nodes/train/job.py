@@ -8,19 +8,21 @@ from typing import Any
 
 import comfy.model_management
 import folder_paths
-from comfy_execution.graph_utils import is_link
 
 from ...errors import FewStepError
-from ...graph import Graph
-from ...host.capture.choice import LOADER_NODES, TRAIN_NODE
-from ...host.sampling.adapters import adapter_names, adapter_path
+from ...graph import Graph, is_link
+from ...host.builtin.catalog import DEFAULT_MODEL
+from ...host.capture.choice import TRAIN_NODE
+from ...host.sampling.adapters import adapter_path
 from ...training.config_file import build_config, parse_settings
-from .data import data_path, files_around
+from ..common import NONE
+from .data import data_path
 
-NONE = "none"
-BUILT_IN_CHOICES = ("demo",)
 SOCKETS = ("teacher", "teacher_clip", "teacher_vae")
 ENCODERS = ("text_encoder", "text_encoder_2", "text_encoder_3")
+# The inputs that pick a file, and ComfyUI's model folders that each one lists.
+PICKERS = dict.fromkeys(ENCODERS, ["text_encoders"]) | {"vae": ["vae"], "control": ["controlnet"]}
+PICKERS["model"] = ["checkpoints", "diffusion_models"]
 # The inputs that are config keys of the same name, and the value, if any, at which a list of choices is unset.
 PLAIN_KEYS = ("method", "steps", "hours", "batch_size", "resolution", "task", "prompt_input", "prompt_template")
 UNSET = dict.fromkeys((*ENCODERS, "vae", "control", "init", "export"), NONE) | {"task": "text"}
@@ -28,7 +30,7 @@ PATH_KEYS = {"model", "data", "output", "cache", "text_encoder", "vae", "control
 PATH_KEYS |= {"init", "validation"}
 # The keys whose input has another name. Any key with no input goes in the config box.
 INPUT_OF_KEY = {"output": "output_name", "validation": "validation_prompts", "workflow": "teacher", "loras": "teacher"}
-MIN_PREVIEW_EVERY, MAX_PREVIEW_EVERY = 10, 50
+PREVIEW_EVERY = 40
 
 
 @dataclass(frozen=True)
@@ -56,6 +58,11 @@ class Job:
     def values(self) -> dict[str, Any]:
         """The node's inputs, without its sockets."""
         return {name: value for name, value in self.graph[self.node_id]["inputs"].items() if name not in SOCKETS}
+
+    @property
+    def data(self) -> Path | None:
+        """In the input folder. Typed prompts replace it."""
+        return None if self.get("prompts") else data_path(self.get("data") or "")
 
     def with_values(self, values: dict[str, Any]) -> "Job":
         node = self.graph[self.node_id]
@@ -92,16 +99,13 @@ class Job:
             if self.get(name):
                 (scratch / f"{name}.txt").write_text(self.get(name), "utf-8", "replace")
                 settings[key] = str(scratch / f"{name}.txt")
-        if "data" not in settings and (found := data_path(self.get("data") or "")):
-            settings["data"] = str(found)
+        if self.data:
+            settings["data"] = str(self.data)
         if init := self.get("init"):
-            if init not in adapter_names():
-                raise FewStepError(f"init: there is no {init} in ComfyUI's models/loras.")
             settings["init"] = str(adapter_path(init))
         if self.get("export") and self.get("method") != "flash":
             cure = "Set method to flash, or export to none."
             raise FewStepError(f"export: other programs can run only a Flash adapter. {cure}")
-        self._require_loaders_fit()
         build_config(settings)  # Names a mistake now, without the wait for a trainer to start.
         return self._defaults() | settings
 
@@ -111,16 +115,6 @@ class Job:
         if name in {*self.values, *SOCKETS}:
             return f"On this node, that is {name}."
         return f"On this node, {key} goes in the config box."
-
-    def _require_loaders_fit(self) -> None:
-        """The loader would refuse the adapter too, but only after the training."""
-        fed = {node["class_type"] for node in self.graph.values() if node["inputs"].get("adapter") == [self.node_id, 0]}
-        for other, loader in LOADER_NODES.items():
-            if other != self.get("method") and loader in fed:
-                raise FewStepError(
-                    f"method is {self.get('method')}, but the adapter is wired to the loader for {other}. "
-                    f"Set method to {other}, or use the loader and the sampler for {self.get('method')}."
-                )
 
     def box(self) -> dict[str, Any]:
         """The settings in the config box."""
@@ -145,24 +139,26 @@ class Job:
             settings["workflow"] = str(scratch / "workflow.json")
         elif wired := [socket for socket in SOCKETS if self.is_wired(socket)]:
             raise FewStepError(f"{wired[0]} is wired, but teacher is not. Wire the MODEL too.")
-        elif (model := self.get("model")) in BUILT_IN_CHOICES:
-            settings["model"] = model
         else:
-            settings["model"] = _model_file(model, "checkpoints", "diffusion_models")
-        encoders = [self.get(name) for name in ENCODERS if self.get(name)]
-        if encoders and not self.is_wired("teacher_clip"):
-            settings["text_encoder"] = [_model_file(name, "text_encoders") for name in encoders]
+            settings["model"] = self._picked("model")
+        if not self.is_wired("teacher_clip") and any(map(self.get, ENCODERS)):
+            settings["text_encoder"] = [self._picked(name) for name in ENCODERS if self.get(name)]
         if self.get("vae") and not self.is_wired("teacher_vae"):
-            settings["vae"] = _model_file(self.get("vae"), "vae")
+            settings["vae"] = self._picked("vae")
         if self.get("control"):
-            settings["control"] = _model_file(self.get("control"), "controlnet")
+            settings["control"] = self._picked("control")
         return settings
+
+    def _picked(self, name: str) -> str:
+        """The file that a picker names. ComfyUI does not check a choice that comes through a link."""
+        choice, folders = self.get(name), PICKERS[name]
+        if choice not in picker_choices(name):
+            raise FewStepError(f"There is no {choice} in ComfyUI's models/{' or models/'.join(folders)}.")
+        return next(filter(None, (folder_paths.get_full_path(folder, choice) for folder in folders)), choice)
 
     def _defaults(self) -> dict[str, Any]:
         """Where the node departs from the script, unless the config box says otherwise."""
-        defaults: dict[str, Any] = {"preview_every": MAX_PREVIEW_EVERY}
-        if steps := self.get("steps"):
-            defaults["preview_every"] = min(MAX_PREVIEW_EVERY, max(MIN_PREVIEW_EVERY, steps // 4))
+        defaults: dict[str, Any] = {"preview_every": PREVIEW_EVERY}
         if self.get("batch_size"):
             defaults["accumulation"] = 1  # The widget counts images per update.
         if comfy.model_management.get_torch_device().type == "cpu":
@@ -170,20 +166,6 @@ class Job:
         return defaults
 
 
-def source_files(settings: dict[str, Any], scratch: Path) -> list[str]:
-    """The files and folders that the settings name. Those in `scratch` only repeat the node's inputs."""
-    named = [settings[key] for key in sorted(settings.keys() & PATH_KEYS - {"output"})]
-    paths = [Path(name) for value in named for name in (value if isinstance(value, list) else [value])]
-    paths += files_around(Path(settings["data"])) if "data" in settings else []
-    return [str(path) for path in paths if path.is_absolute() and not path.is_relative_to(scratch)]
-
-
-def model_names(*kinds: str) -> list[str]:
-    return list(dict.fromkeys(name for kind in kinds for name in folder_paths.get_filename_list(kind)))
-
-
-def _model_file(name: str, *kinds: str) -> str:
-    for kind in kinds:
-        if name in folder_paths.get_filename_list(kind):
-            return folder_paths.get_full_path_or_raise(kind, name)
-    raise FewStepError(f"There is no {name} in ComfyUI's models/{' or models/'.join(kinds)}.")
+def picker_choices(name: str) -> list[str]:
+    files = [file for folder in PICKERS[name] for file in folder_paths.get_filename_list(folder)]
+    return list(dict.fromkeys([DEFAULT_MODEL if name == "model" else NONE, *files]))

@@ -1,32 +1,58 @@
 """The train node's runs, each a named folder in output/fewstep."""
 
+import hashlib
 import json
 import re
-import shutil
+from collections.abc import Iterable
 from contextlib import suppress
 from itertools import count
 from pathlib import Path
 
 import folder_paths
+from pydantic import BaseModel
 
 from ...errors import FewStepError
 from ...files import SNAPSHOTS_NAME, copy_file, read_metadata, replacing
 from ...host.sampling.adapters import SHIPPED_ADAPTERS, adapter_path
 from ...run.storage.folder import RunFolder
-from .record import Record
+from .job import Job
 
 MAX_NAME = 64
 # File systems limit a name to 255 bytes, and the adapter's and the export's names add to this one.
 MAX_NAME_BYTES = 192
 WINDOWS_DEVICES = r"(?i)con|prn|aux|nul|(com|lpt)[0-9¹²³]"
-# A failed start leaves a log, a lock and a bare cache. Anything larger holds encodings that are worth keeping.
-BARE_BYTES = 256 * 1024
 HOLDS = ("paused", "stopped")
 RECORD_NAME = "node_job.json"
 
 
 def runs_folder() -> Path:
     return Path(folder_paths.get_output_directory()).resolve() / "fewstep"
+
+
+class Record(BaseModel):
+    """The job that a run last trained with. With it, a run goes on without its node, and a finished one is reused."""
+
+    job: Job
+    adapter: str | None = None
+    """Its name in models/loras, once the run is finished and scored."""
+    files: list[str] = []
+    """What the finished run read and made."""
+    stamp: str = ""
+
+    @property
+    def is_fresh(self) -> bool:
+        return self.stamp == stamp_of(self.files)
+
+
+def stamp_of(names: Iterable[str]) -> str:
+    """Changes when any of these files does, or anything in these folders."""
+    digest = hashlib.sha256()
+    for top in map(Path, names):
+        for path in [top, *sorted(top.rglob("*"))]:
+            with suppress(OSError):
+                status = path.stat()
+                digest.update(ascii((str(path), status.st_size, status.st_mtime_ns)).encode())
+    return digest.hexdigest()
 
 
 class NamedRun(RunFolder):
@@ -89,11 +115,6 @@ class NamedRun(RunFolder):
                 if existing and read_metadata(Path(existing)) == read_metadata(self.adapter):
                     return Path(existing)
         raise AssertionError
-
-    def remove_if_bare(self) -> None:
-        files = [path for path in self.path.rglob("*") if path.is_file() and path != self.log]
-        if not self.has_save and sum(path.stat().st_size for path in files) < BARE_BYTES:
-            shutil.rmtree(self.path, ignore_errors=True)
 
 
 def keep_snapshot(name: object) -> None:

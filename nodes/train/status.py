@@ -6,15 +6,11 @@ from dataclasses import dataclass, field
 from datetime import timedelta
 from typing import Any
 
-from comfy_execution.graph_utils import is_link
-
-from ...events import Done, Event, Failed, Note, Progress
+from ...events import Done, Failed, Note, Progress
+from ...graph import is_link
 from ...run.storage.folder import RunState
 from .queue import is_waiting, queued_inputs
 from .runs import NamedRun
-
-MAX_NOTES = 30
-MAX_CHARACTERS = 4000
 
 
 @dataclass
@@ -28,17 +24,6 @@ class Attempt:
     notes: list[Note] = field(default_factory=list)
     end: Done | Failed | None = None
 
-    def follow(self, event: Event) -> None:
-        if isinstance(event, Progress):
-            self.progress = event
-        elif isinstance(event, Note):
-            self.notes.append(Note(event.text.strip()[:MAX_CHARACTERS], event.is_warning))
-            # The first tell of the data and the plan, so the middle ones make room.
-            if len(self.notes) > MAX_NOTES:
-                del self.notes[MAX_NOTES // 2]
-        else:
-            self.end = event
-
 
 attempts: dict[str, Attempt] = {}
 
@@ -50,14 +35,15 @@ def describe(run: NamedRun) -> dict[str, Any]:
     picture = run.picture if state == "finished" and run.picture.exists() else next(reversed(previews), None)
     failure, rounds = attempt.end if isinstance(attempt.end, Failed) else None, None
     with suppress(OSError, ValueError):
-        rounds = json.loads((run.path / "rounds.json").read_bytes())
+        rounds = json.loads(run.rounds.read_bytes(), parse_constant=lambda _: None)  # A browser refuses NaN.
     return {
         "name": run.name,
         "state": state,
-        "headline": headline[:MAX_CHARACTERS],
+        "headline": headline,
         "detail": attempt.progress.detail if state in ("training", "finished") else None,
-        "error": failure and {"text": failure.cure[:MAX_CHARACTERS], "asker": attempt.node_id, "culprit": failure.node},
+        "error": failure and {"text": failure.cure, "asker": attempt.node_id, "culprit": failure.node},
         "verdict": saved.verdict,
+        "verdict_step": run.record().get("steps"),
         "rounds": rounds,
         "has_report": run.report.exists(),
         "adapter": newest and newest.name,
@@ -78,7 +64,8 @@ def _state(run: NamedRun, saved: RunState, attempt: Attempt) -> tuple[str, str]:
         return run.held, f"{run.held.title()}. {place} Only Resume goes on."
     if is_waiting(run.name) or _is_queued(run):
         return "waiting", f"Waiting: other work goes first. {place}"
-    if saved.is_finished:
+    # A run that was cut off during its last report still has that to do.
+    if saved.is_finished and (saved.verdict or (isinstance(attempt.end, Done) and not attempt.is_check)):
         return "finished", f"Finished after {saved.step} steps."
     if isinstance(attempt.end, Failed) and not (attempt.is_check and run.has_save):
         return "failed", f"{attempt.end.cure}\n{place}" if saved.step else attempt.end.cure

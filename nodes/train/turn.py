@@ -9,7 +9,6 @@ from typing import Any
 
 import comfy.model_management as models
 import comfy.utils
-from PIL import Image
 
 from ...cli.parent import POLL_SECONDS
 from ...errors import FewStepError
@@ -18,44 +17,37 @@ from ...host.bootstrap import describe_server
 from ...host.models.loading import free_servers_card
 from ...host.sampling.export import export_adapter
 from . import queue as train_queue
-from .child import Crash, run_child
-from .data import input_folder
-from .job import Job, source_files
-from .record import Record, stamp_of
-from .runs import NamedRun, runs_folder
+from .child import ended_early, run_child
+from .data import data_files, input_folder
+from .job import Job
+from .runs import NamedRun, Record, runs_folder, stamp_of
 from .status import Attempt, attempts
 
 # Pictures come in bursts, and each start of the trainer unloads the user's model and loads its own.
 QUIET_SECONDS = 10
-PREVIEW_SIDE = 1024
 
 
 class Turn:
-    def __init__(self, job: Job, run: NamedRun, has_panel: bool) -> None:
-        self.job, self.run, self.has_panel = job, run, has_panel
-        self.node_id, self.is_check = job.node_id, bool(job.get("check_only"))
-        self.attempt = Attempt(job.node_id, is_active=True, is_check=self.is_check)
-        self.bar, self.shown = comfy.utils.ProgressBar(1), run.previews()
+    def __init__(self, job: Job, run: NamedRun, is_from_browser: bool) -> None:
+        self.job, self.run, self.is_from_browser = job, run, is_from_browser
+        self.attempt = Attempt(job.node_id, is_active=True, is_check=bool(job.get("check_only")))
+        self.bar = comfy.utils.ProgressBar(1)
         self.needs_stamp, self.is_accepted = stamp_of([str(run.needs)]), False
 
     def take(self) -> str | None:
         """Returns the adapter's name in loras/, if the run is finished."""
-        is_new = not self.run.path.exists()
         with tempfile.TemporaryDirectory() as folder:
             self.scratch = Path(folder).resolve()
             try:
-                return self._check() if self.is_check else self._go_on()
+                return self._check() if self.attempt.is_check else self._go_on()
             except models.InterruptProcessingException:
-                if not self.is_check:
+                if not self.attempt.is_check:
                     with suppress(FewStepError):  # On a full disk it shows as interrupted.
                         self.run.set_hold("paused")
                 # The first check of the flag clears it, and a second train node must stop too.
                 models.interrupt_current_processing()
                 raise
             except FewStepError as error:
-                # After a crash, the log is all that there is to go by.
-                if is_new and not isinstance(error, Crash):
-                    self.run.remove_if_bare()
                 cure = self._shortened(f"{error} {self.job.place_of(error.key)}" if error.key else str(error))
                 attempts[self.run.name], self.attempt.end = self.attempt, Failed(error.key, cure, error.node)
                 raise FewStepError(cure) from None
@@ -65,17 +57,17 @@ class Turn:
     def _check(self) -> None:
         attempts[self.run.name] = self.attempt
         self._run_child(self.job.settings(self.scratch, self.run.path), ["--dry-run"], self.scratch / "check.log")
-        self.attempt.notes.reverse()  # It ends with the time and the memory, which it is run for.
+        self.attempt.notes.reverse()  # The last notes give the time and the memory, which the user asked for.
 
     def _go_on(self) -> str | None:
         """Starts the trainer only if this job asks for something that is neither done nor already waiting."""
-        if not (self.has_panel or train_queue.has_given_way()):
+        if not (self.is_from_browser or train_queue.has_given_way()):
             self.run.set_hold(None)  # A script has no Resume to press.
         record, last = self.run.recorded(), attempts.get(self.run.name, Attempt())
         if record and self.run.has_save:
             # The run's own graph can stop working, as when a model is renamed. The user's graph then gets a try.
             has_broken = isinstance(last.end, Failed) and last.end.key not in ("output", "steps", "hours")
-            self.job = self.job.going_on_from(record.job, keeps_graph=self.has_panel and not has_broken)
+            self.job = self.job.going_on_from(record.job, keeps_graph=self.is_from_browser and not has_broken)
         if self.run.held or (record and self.job.values == record.job.values and train_queue.is_waiting(self.run.name)):
             return None
         if record and record.job == self.job and record.is_fresh:
@@ -86,7 +78,7 @@ class Turn:
         return self._train()
 
     def _train(self) -> str | None:
-        settings = self.job.settings(self.scratch, self.run.path)
+        settings, data = self.job.settings(self.scratch, self.run.path), data_files(self.job.data)
         if not self.run.has_save:
             self.run.set_record(Record(job=self.job))
         if train_queue.has_given_way():
@@ -94,22 +86,25 @@ class Turn:
             deadline = time.monotonic() + QUIET_SECONDS
             while time.monotonic() < deadline and not self._must_stop():
                 time.sleep(POLL_SECONDS)
-        if self._must_stop() or not self._run_child(settings, [], self.run.log):
+        if self._must_stop() or not (done := self._run_child(settings, [], self.run.log)):
             if not self.run.held:
-                train_queue.give_way(self.run.name, self.node_id)
+                train_queue.give_way(self.run.name, self.job.node_id)
             return None
+        # The trainer says Done after every round, so a custom node that exits in a later one could pass for the end.
+        if not self.run.state().is_finished:
+            raise ended_early(self.run.log)
         self.run.set_hold(None)
         adapter = self.run.install()
         self.attempt.progress = Progress("Finished", detail=f"Saved as loras/{adapter.name}")
         made = [adapter, self.run.adapter, self.run.report, *self._export(adapter, self.job.get("export"))]
-        if isinstance(self.attempt.end, Done) and self.run.state().is_scored:
-            files = [*source_files(settings, self.scratch), *self.attempt.end.files, *map(str, made)]
+        if self.run.state().is_scored:
+            files = [*data, *done.files, *map(str, made)]
             self.run.set_record(Record(job=self.job, adapter=adapter.name, files=files, stamp=stamp_of(files)))
         return adapter.name
 
     def _must_stop(self) -> bool:
         models.throw_exception_if_processing_interrupted()
-        return not self.is_check and (self.run.held is not None or train_queue.must_give_way())
+        return not self.attempt.is_check and (self.run.held is not None or train_queue.must_give_way())
 
     def _note_acceptance(self) -> bool:
         """The trainer writes the run's list of needs once it has accepted a job. Only then is that job the run's."""
@@ -119,23 +114,25 @@ class Turn:
                 self.run.set_record(Record(job=self.job))
         return self.is_accepted
 
-    def _run_child(self, settings: dict[str, Any], options: list[str], log: Path) -> bool:
+    def _run_child(self, settings: dict[str, Any], options: list[str], log: Path) -> Done | None:
         self.attempt.progress = Progress("Starting the trainer")
         free_servers_card()
         job = {"settings": settings, "inputs": str(input_folder()), "server": describe_server()}
-        has_ended = run_child(job, options, self.scratch, log, self._follow, self._must_stop, self._note_acceptance)
+        done = run_child(job, options, self.scratch, log, self._follow, self._must_stop, self._note_acceptance)
         models.throw_exception_if_processing_interrupted()
-        return has_ended
+        self.attempt.end = done
+        return done
 
     def _follow(self, event: Event) -> None:
         self._note_acceptance()
-        self.attempt.follow(Note(self._shortened(event.text), event.is_warning) if isinstance(event, Note) else event)
-        if isinstance(event, Progress) and event.total:
-            preview = None
-            # The panel shows the previews itself. Other clients get them as ComfyUI's own.
-            if not self.has_panel and (previews := self.run.previews()) != self.shown:
-                self.shown, preview = previews, ("JPEG", Image.open(previews[-1]).convert("RGB"), PREVIEW_SIDE)
-            self.bar.update_absolute(event.done, event.total, preview)
+        if isinstance(event, Progress):
+            self.attempt.progress = event
+            if event.total:
+                self.bar.update_absolute(event.done, event.total)
+        elif isinstance(event, Note):
+            note = Note(self._shortened(event.text.strip()), event.is_warning)
+            if note not in self.attempt.notes:  # Every round says some things again.
+                self.attempt.notes.append(note)
 
     def _export(self, adapter: Path, style: Any) -> list[Path]:
         """Named after the installed adapter, so a later one replaces no earlier export."""

@@ -33,6 +33,7 @@ def test_every_node_loads_with_tooltips_and_a_help_page(server):
         inputs = node["input"].get("required", {}) | node["input"].get("optional", {})
         assert all(options["tooltip"] for _, options in inputs.values()), name
         page = (ROOT / f"web/docs/{name}.md").read_text()
+        assert page.startswith(f"# {node['display_name']}\n")
         assert [key for key in inputs if f"`{key}`" not in page] == []
     assert "demo_flash.safetensors" not in json.dumps(server.request("/object_info/LoraLoader"))
 
@@ -162,10 +163,10 @@ def test_progress_previews_and_cancel(server, kind):
     assert server.images(sampler(kind, seed=78), VAE).std() > 10
 
 
-def notes_on_the_sampler(server, latent):
-    """The texts that the server sends for the KSampler of this graph."""
-    graph = Node("PreviewImage", images=Node("VAEDecode", vae=VAE, samples=latent)).graph()
-    [key] = [key for key, node in graph.items() if node["class_type"] == "KSampler"]
+def notes_on(server, kind, latent, first_id=0):
+    """The texts that the server sends for the node of this kind."""
+    graph = Node("PreviewImage", images=Node("VAEDecode", vae=VAE, samples=latent)).graph(first_id)
+    [key] = [key for key, node in graph.items() if node["class_type"] == kind]
     head, notes = (3).to_bytes(4, "big") + len(key).to_bytes(4, "big") + key.encode(), []
     with contextlib.closing(
         websocket.create_connection(f"{server.url.replace('http', 'ws')}/ws?clientId=n", 60)
@@ -179,11 +180,16 @@ def notes_on_the_sampler(server, latent):
 
 def test_a_sampler_says_which_of_its_settings_the_adapter_does_not_follow(server):
     def notes(**inputs):
-        return notes_on_the_sampler(server, ksampler(model=FLASH, sampler_name="lcm", seed=41, **inputs))
+        return notes_on(server, "KSampler", ksampler(model=FLASH, sampler_name="lcm", seed=41, **inputs))
 
     assert "This negative prompt does nothing" in notes(negative=text("coat"))[-1]
     assert notes() == [""]
     assert "steps, not 20" in notes(steps=20)[-1]
+
+
+def test_a_loader_keeps_its_text_when_it_comes_from_the_cache_under_another_id(server):
+    first, cached = (notes_on(server, "FewStepShortcutPatch", sampler(), first_id)[-1] for first_id in (0, 100))
+    assert "modules matched" in first and cached == first
 
 
 def patch_with(name, loader="FewStepShortcutPatch", model=DEMO):

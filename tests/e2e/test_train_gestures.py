@@ -9,6 +9,7 @@ from browser import FIND, choose_in_menu, picture_of, press, ran, run, show_pane
 from demo_graphs import DEMO, VAE, distance, empty, ksampler, sampler, text
 from fewstep.adapter_file import read_adapter_info, read_weights, write_adapter
 from fewstep.run.storage.folder import RunFolder
+from fewstep.training.rounds import FIRST_ROUND
 from harness import ROOT, Node
 from playwright.sync_api import expect
 
@@ -167,7 +168,9 @@ def test_one_switch_serves_two_experts_that_hand_over_where_they_did(page, serve
 def test_a_run_with_no_node_is_used_from_all_runs_and_draws_its_rounds(page, server):
     points = [{"step": 40 * each, "seconds": 95.0 * each, "distance": 0.3 / each, "error": 0.01} for each in (1, 2, 4)]
     rounds = {"points": points, "outlook": "Another hour is <b>likely</b> to help."}
-    (server.folder("output/fewstep/flash by hand") / "rounds.json").write_text(json.dumps(rounds))
+    folder = RunFolder(server.folder("output/fewstep/flash by hand"))
+    with folder.writing(folder.rounds) as scratch:
+        scratch.write_text(json.dumps(rounds))
     load(page, SAMPLERS["KSampler"], "no node")
     page.evaluate("app.extensionManager.command.execute('FewStep.Runs')")
     page.get_by_role("row", name="flash by hand").get_by_role("button", name="Use in this graph").click()
@@ -177,8 +180,44 @@ def test_a_run_with_no_node_is_used_from_all_runs_and_draws_its_rounds(page, ser
     assert distance(picture_of(server, run(page)), wanted) < 0.5
     expect(page.locator(".fewstep-train svg circle")).to_have_count(3)
     expect(page.locator(".fewstep-train .outlook")).to_have_text(rounds["outlook"])
-    show_panel(page)
+
+
+def test_the_first_rounds_adapter_and_verdict_are_in_use_while_the_run_goes_on(page, server):
+    load(page, SAMPLERS["KSampler"], "rounds")
+    add_train_node(page, "KSampler")
+    settings = {"steps": 100_000, "batch_size": 2, "config": "rank: 4\nteacher_steps: 3\nreport_samples: 0"}
+    type_in(page, "FewStepTrain", output_name="in rounds", prompt_template="{prompt}", **settings)
+    panel, folder = page.locator(".fewstep-train"), RunFolder(server.base / "output/fewstep/in rounds")
+    run(page)
+    expect(panel.locator(".verdict")).to_contain_text("This is the first round")
+    expect(panel.locator(".verdict")).to_contain_text(f"ended at step {FIRST_ROUND}: Too few pictures")
+    expect(panel.locator(".headline")).to_contain_text(f" of {2 * FIRST_ROUND}")
+    expect(panel.locator("svg circle[r='4']")).to_have_count(1)
+    expect(panel.locator(".outlook")).to_be_visible()
+    status, preview = panel.locator(".status").bounding_box(), panel.locator("img").bounding_box()
+    assert preview["height"] > 100 and preview["y"] + preview["height"] <= status["y"] + status["height"] + 1
+    switch_to_fast(page)
+    server.wait(job := run(page))
+    [used] = ran(server, job, "FewStepShortcutPatch")
+    assert (server.base / "models/loras" / used["adapter"]).read_bytes() == folder.result(FIRST_ROUND).read_bytes()
+    expect(panel.locator(".headline")).to_contain_text(re.compile("Waiting|Going on"))
     page.screenshot(path=server.base / "rounds.png")
+    press(page, "Stop")
+    expect(panel.locator(".headline")).to_contain_text("Stopped")
+    assert json.loads(folder.needs.read_text())["settings"]["prompt_template"] == "{prompt}"
+
+
+def test_the_menu_makes_the_training_template_fast_and_leaves_its_wired_student(page, server):
+    workflow = json.loads((ROOT / "workflows/demo_train.json").read_text(encoding="utf-8"))
+    page.evaluate("async workflow => { await app.loadGraphData(workflow) }", workflow)
+    type_in(page, "FewStepTrain", output_name="shortcut by hand")
+    page.wait_for_timeout(1500)
+    page.screenshot(path=server.base / "template.png")
+    choose_in_menu(page, "FewStepTrain", "FewStep: switch to Fast")
+    expect(page.locator(".fewstep-train .position")).to_contain_text("model calls", timeout=30_000)
+    pictures = server.wait(job := run(page))
+    assert not ran(server, job, "KSampler") and len(ran(server, job, "FewStepShortcutPatch")) == 2
+    assert len({path.name.rpartition("_0")[0] for path in pictures}) == 2
 
 
 def test_a_press_and_a_run_undo_in_one_step(page, server):

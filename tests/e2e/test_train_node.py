@@ -77,7 +77,7 @@ def picture(latent):
 def test_a_run_lets_pictures_go_first_and_then_feeds_the_rest_of_its_graph(server):
     taken = server.folder("models/loras") / "my run.safetensors"
     taken.write_bytes(b"someone's own adapter")
-    trained = train_node(output_name="my run", steps=150)
+    trained = train_node(output_name="my run", steps=80)
     patched = Node("FewStepShortcutPatch", model=DEMO, adapter=trained, strength=1.0)
     inputs = {"steps": 1, "latent_image": empty(8)}
     graph = Node("Both", student=picture(sampler(model=patched, **inputs)), own=picture(ksampler(**inputs))).graph()
@@ -88,11 +88,11 @@ def test_a_run_lets_pictures_go_first_and_then_feeds_the_rest_of_its_graph(serve
     euler, again = (server.wait(job) for job in (first, server.queue(graph)))
     folder = server.base / "output/fewstep/my run"
     assert len(euler) == len(again) == 8
-    assert 0 < (stopped_at := saved_step(folder)) < 150
+    assert 0 < (stopped_at := saved_step(folder)) < 80
     assert not psutil.Process(server.process.pid).children()
     [[_, going_on, *_]] = [job for jobs in server.request("/queue").values() for job in jobs if job[3].get(RUN_KEY)]
     student = server.wait(going_on)
-    assert f"Resuming at step {stopped_at}." in status(server, "my run")["notes"]
+    assert any(note.startswith(f"Resuming at step {stopped_at}") for note in status(server, "my run")["notes"])
     assert taken.read_bytes() == b"someone's own adapter"
     assert taken.with_name("my run_2.safetensors").read_bytes() == (folder / "adapter.safetensors").read_bytes()
     installed = Node("FewStepShortcutPatch", model=DEMO, adapter="my run_2.safetensors", strength=1.0)
@@ -122,14 +122,9 @@ def test_cancel_holds_a_run_and_stop_hands_on_its_snapshot(server):
     assert np.asarray(Image.open(server.wait(press_run())[0])).std() > 10
     assert saved_step(folder) == stopped_at
 
-    # A script has no button, so its job goes on. It gets the previews as ComfyUI's own.
-    graph = train_node(output_name="held", steps=100_000, config=SMALL + "preview_every: 5").graph()
-    with contextlib.closing(
-        websocket.create_connection(f"{server.url.replace('http', 'ws')}/ws?clientId=a", 180)
-    ) as socket:
-        job = server.queue(graph, "a")
-        while not isinstance(message := socket.recv(), bytes):
-            assert json.loads(message)["type"] not in ("execution_success", "execution_error")
+    # A script has no button, so its job goes on.
+    job = server.queue(trained.graph())
+    until(server, "held", "training", rf"^Training: (?!{stopped_at} )")
     server.request("/fewstep/hold", {"run": "held", "hold": "paused"})
     server.wait(job)
     assert saved_step(folder) > stopped_at
@@ -167,7 +162,7 @@ def test_a_wired_teacher_trains_the_adapter_of_the_loras_key_and_the_server_load
 @pytest.mark.parametrize(
     ("message", "inputs"),
     [
-        ("inside ComfyUI's input folder, not 'way_out'", {"data": "way_out"}),
+        ("no 'way_out' inside ComfyUI's input folder", {"data": "way_out"}),
         ("input/table.jsonl, line 1: .*leads outside ComfyUI's input folder", {"data": "table.jsonl"}),
         pytest.param("line 1: .*leads outside", {"data": "table.jsonl", "check_only": True}, marks=pytest.mark.slow),
     ],
@@ -180,7 +175,7 @@ def test_a_shared_workflow_stays_inside_comfyui_and_shows_the_trainers_message(s
     with pytest.raises(WorkflowError, match=message):
         server.run(train_node(output_name="refused", **inputs).graph())
     assert until(server, "refused", "failed", message)["picture"] is None
-    assert not (server.base / "output/fewstep/refused").exists()
+    assert not (server.base / "output/fewstep/refused/state.safetensors").exists()
 
 
 @pytest.mark.slow

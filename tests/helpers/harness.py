@@ -41,7 +41,7 @@ class Node:
     def __getitem__(self, output):
         return self, output
 
-    def graph(self):
+    def graph(self, first_id=0):
         graph = {}
 
         def add(node):
@@ -50,7 +50,7 @@ class Node:
                 name: [add(value[0]), value[1]] if isinstance(value, tuple) else value for name, value in links.items()
             }
             entry = {"class_type": node.class_type, "inputs": inputs}
-            key = next((key for key, known in graph.items() if known == entry), str(len(graph)))
+            key = next((key for key, known in graph.items() if known == entry), str(first_id + len(graph)))
             graph[key] = entry
             return key
 

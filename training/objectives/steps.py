@@ -49,6 +49,8 @@ class StepSettings(DistillationSettings):
         changes: dict[str, object] = {}
         if path.is_distilled:
             counts, changes["placement"] = self.for_steps or (max(1, own // 2),), "even"
+            if own == 1:
+                raise FewStepError("The teacher takes one step, so there is none to save. Raise the sampler's steps.")
             if counts[0] >= own:
                 raise FewStepError(
                     f"for_steps: this teacher already takes only {own}, so {counts[0]} would save nothing. Ask for "

@@ -5,6 +5,7 @@ import time
 
 import psutil
 import pytest
+from fewstep.errors import FewStepError
 from fewstep.events import Done, to_json
 from fewstep.nodes.train import child
 from harness import wait_until
@@ -30,7 +31,7 @@ def test_success_needs_the_trainers_own_word(run):
 
 @pytest.mark.parametrize("ending", ["os._exit(0)", f"{SAY_DONE}; os._exit(3)"])
 def test_a_child_that_only_exits_does_not_pass_for_success(run, ending):
-    with pytest.raises(child.Crash, match=r"(?s)ended early.*last words"):
+    with pytest.raises(FewStepError, match=r"(?s)ended early.*last words"):
         run(f"print('last words', flush=True); {ending}")
 
 

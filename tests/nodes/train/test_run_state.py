@@ -17,9 +17,11 @@ import folder_paths
 import pytest
 from fewstep.errors import FewStepError
 from fewstep.events import Done, Progress
+from fewstep.nodes import common
 from fewstep.nodes.train import node as train_node
 from fewstep.nodes.train import queue as train_queue
 from fewstep.nodes.train import routes, status, turn
+from fewstep.nodes.train.job import Job
 from fewstep.nodes.train.runs import NamedRun
 from fewstep.run.storage.folder import RunFolder, RunState
 from harness import ROOT
@@ -27,6 +29,7 @@ from harness import ROOT
 INPUTS = {"model": "demo", "method": "shortcut", "data": "", "batch_size": 0, "resolution": 0, "sampler": "2"}
 NAMES = ("first", "second")
 GOING = ("training", "waiting")
+ROUND = 4
 
 
 class Day:
@@ -123,10 +126,9 @@ class Day:
         settings, folder = job["settings"], RunFolder(Path(job["settings"]["output"]))
         name, cfg = folder.path.name, json.loads(Path(settings["workflow"]).read_text())["2"]["inputs"]["cfg"]
         if options:
-            listener(Done("", ""))
-            return True
+            return Done("", "")
         assert name not in self.held, self.log
-        saved = self.saves.get(name, {"step": 0, "cfg": cfg, "steps": 0})
+        saved = self.saves.get(name, {"step": 0, "judged": 0, "cfg": cfg, "steps": 0})
         if saved["cfg"] != cfg:
             raise FewStepError("It was trained on another graph.", key="output")
         if (steps := settings.get("steps", 20)) < saved["step"]:
@@ -145,22 +147,35 @@ class Day:
         listener(Progress("Training"))
         folder.save.touch()
         folder.copy(ROOT / "demo/demo_shortcut.safetensors", folder.snapshot(0))
-        while saved["step"] < saved["steps"]:
-            saved["step"] += 1
+        while not self.is_judged(saved) or saved["step"] < saved["steps"]:
+            # A round ends with an adapter, and its verdict follows. The user may act between the two.
+            if self.is_judged(saved):
+                saved["step"] += 1
+            else:
+                saved["judged"] = saved["step"]
+                listener(Done("", ""))
+            if not self.is_judged(saved):
+                shutil.copy(folder.snapshot(0), folder.adapter)
             if not self.is_calm:
                 self.act()
-            if must_stop() and saved["step"] < saved["steps"]:
-                return False
-        shutil.copy(folder.snapshot(0), folder.adapter)
+            if must_stop() and not self.has_ended(saved):
+                return None
         self.held.discard(folder.path.name)
-        listener(Done("", ""))
-        return True
+        return Done("", "")
+
+    @staticmethod
+    def is_judged(saved):
+        ends_round = saved["step"] == saved["steps"] or saved["step"] % ROUND == 0
+        return not ends_round or saved["judged"] == saved["step"]
+
+    def has_ended(self, saved):
+        return saved["judged"] == saved["step"] == saved["steps"]
 
     def saved_state(self, folder):
         if not (saved := self.saves.get(folder.path.name)):
             return RunState()
-        is_finished = saved["step"] == saved["steps"] and folder.adapter.exists()
-        return RunState(step=saved["step"], settings=saved, is_finished=is_finished, is_scored=is_finished)
+        verdict = "Good." if saved["judged"] and self.is_judged(saved) else None
+        return RunState(False, saved["step"], saved, saved["step"] == saved["steps"], self.has_ended(saved), verdict)
 
     def require_true_states(self):
         running, waiting = self.queue.get_current_queue_volatile()
@@ -172,7 +187,7 @@ class Day:
                 true = {"training"}
             elif name in self.held:
                 true = {"paused", "stopped"}
-            elif saved and saved["step"] == saved["steps"]:
+            elif saved and self.has_ended(saved):
                 true = {"finished", "waiting"} if is_asked else {"finished"}
             elif is_asked:
                 true = {"waiting"}
@@ -181,20 +196,40 @@ class Day:
             assert state in true, self.log
 
 
-@pytest.mark.parametrize("seed", [*range(4), *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(4, 30))])
-def test_the_state_is_always_true_and_a_run_can_always_go_on(seed, tmp_path, monkeypatch):
+@pytest.fixture
+def day(seed, tmp_path, monkeypatch):
     day = Day(seed)
     for name in ("input", "output"):
         monkeypatch.setattr(folder_paths, f"{name}_directory", str(tmp_path / name))
     monkeypatch.setitem(folder_paths.folder_names_and_paths, "loras", ([str(tmp_path / "loras")], {".safetensors"}))
     monkeypatch.setattr(folder_paths, "cached_filename_list_", lambda _: None)
     monkeypatch.setattr(folder_paths, "filename_list_cache", {})
-    monkeypatch.setattr(train_queue, "running_server", lambda: SimpleNamespace(prompt_queue=day.queue))
+    for module in (common, train_queue):
+        monkeypatch.setattr(module, "running_server", lambda: SimpleNamespace(prompt_queue=day.queue))
     monkeypatch.setattr(train_node, "asyncio", SimpleNamespace(sleep=lambda _: asyncio.sleep(0)))
     monkeypatch.setattr(turn, "run_child", day.trainer)
     monkeypatch.setattr(turn, "QUIET_SECONDS", 0)
     monkeypatch.setattr(RunFolder, "state", lambda folder: day.saved_state(folder))
     status.attempts.clear()
+    return day
+
+
+@pytest.mark.parametrize("seed", [0])
+def test_a_trainer_that_exits_after_a_round_is_not_taken_for_finished(day, monkeypatch):
+    def exit_after_a_round(folder, saved, *_):
+        saved["step"] = saved["judged"] = ROUND
+        folder.save.touch()
+        folder.log.write_text("last words")
+        return Done("", "")
+
+    monkeypatch.setattr(day, "train", exit_after_a_round)
+    with pytest.raises(FewStepError, match=r"(?s)ended early.*last words"):
+        turn.Turn(Job.of(day.graph(), "3"), NamedRun("first"), is_from_browser=True).take()
+    assert day.state("first") == "failed"
+
+
+@pytest.mark.parametrize("seed", [*range(4), *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(4, 30))])
+def test_the_state_is_always_true_and_a_run_can_always_go_on(day):
     day.put(day.graph())
     day.work()
     for _ in range(120):

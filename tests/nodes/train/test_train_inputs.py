@@ -12,11 +12,10 @@ import pytest
 from data_folders import write_clean
 from fewstep.errors import FewStepError
 from fewstep.nodes.train.child import python_command
-from fewstep.nodes.train.data import data_choices, data_path
-from fewstep.nodes.train.job import Job, source_files
-from fewstep.nodes.train.record import stamp_of
+from fewstep.nodes.train.data import data_choices, data_files, data_path
+from fewstep.nodes.train.job import Job
 from fewstep.nodes.train.routes import save_config
-from fewstep.nodes.train.runs import NamedRun, keep_snapshot
+from fewstep.nodes.train.runs import NamedRun, keep_snapshot, stamp_of
 from fewstep.nodes.train.status import describe
 from fewstep.training.config_file import build_config, read_settings
 from harness import ROOT
@@ -59,23 +58,22 @@ REFUSED = [
     ({"output_name": ""}, "not ''"),
     ({"output_name": "CON"}, "Windows"),
     ({"output_name": "lpt1"}, "Windows"),
-    ({"data": "absent"}, "no 'absent' in ComfyUI's input folder. Put it there"),
+    ({"data": "absent"}, "no 'absent' inside ComfyUI's input folder. Put it there"),
     ({"data": "a" * 5000}, "Put it there"),
-    ({"data": "a\0"}, "names nothing"),
+    ({"data": "a\0"}, "pick from the list"),
     ({"config": "loras: /a.safetensors"}, "may not set loras. Wire Load LoRA"),
     ({"config": "Workflow: /a.png"}, "may not set workflow"),
     ({"config": "Output: elsewhere\ncache: elsewhere"}, "may not set cache, output"),
     ({"config": "init: ../a\nvalidation: ../b"}, "may not set init, validation"),
     ({"config": "rnak: 4"}, "Did you mean rank"),
     ({"config": "steps: 9", "steps": 2}, "Both the config box and the node's inputs set steps"),
-    ({"data": "../models"}, "inside ComfyUI's input folder, not '../models'"),
+    ({"data": "../output"}, "no '../output' inside ComfyUI's input folder"),
     ({"output_name": "../x"}, "may hold letters"),
     ({"output_name": "a$(touch b)"}, r"not 'a\$\(touch b\)'"),
     ({"model": "../x.safetensors"}, "There is no ../x.safetensors"),
-    ({"init": "../x.safetensors"}, "init: there is no"),
+    ({"init": "../x.safetensors"}, "no ../x.safetensors in ComfyUI's models/loras"),
     ({"export": "kohya"}, "Set method to flash"),
     ({"teacher_vae": ["1", 2]}, "teacher_vae is wired, but teacher is not"),
-    ({"others": {"8": {"class_type": "FewStepFlashLoader", "inputs": {"adapter": ["7", 0]}}}}, "loader for flash"),
     ({"config": "lr:1e-4\nrank: 4"}, "config box, line 1: .*lr: 1e-4"),
 ]
 
@@ -191,7 +189,7 @@ def test_a_saved_config_is_the_nodes_job_and_replaces_no_other(monkeypatch):
     assert json.loads(Path(config.workflow).read_text()) == graph
 
 
-@pytest.mark.parametrize(("values", "every"), [({}, 50), ({"steps": 100}, 25), ({"config": "preview_every: 0"}, 0)])
+@pytest.mark.parametrize(("values", "every"), [({}, 40), ({"config": "preview_every: 0"}, 0)])
 def test_previews_are_on_by_default(values, every):
     assert build_config(settings(**values)).preview_every == every
 
@@ -212,7 +210,7 @@ def test_the_picker_offers_data_and_neither_captions_nor_ways_out(inputs, tmp_pa
 
 @pytest.mark.parametrize("change", [lambda path: path.write_text("longer than before"), Path.unlink])
 def test_a_result_is_reused_until_a_file_changes(inputs, change):
-    folder, files = write_clean(inputs / "set"), source_files(settings(data="set"), scratch())
+    folder, files = write_clean(inputs / "set"), data_files(job(data="set").data)
     before = stamp_of(files)
     assert stamp_of(files) == before
     change(folder / "0.txt")
@@ -233,4 +231,3 @@ def test_the_child_keeps_the_launchers_s(monkeypatch, no_user_site):
 def test_the_prompts_box_replaces_data():
     found = settings(data="absent", prompts="bag\n\u732b")
     assert Path(found["data"]).read_text(encoding="utf-8") == "bag\n\u732b"
-    assert found["data"] not in source_files(found, scratch())
