@@ -69,8 +69,8 @@ def test_the_student_of_another_sampler_draws_its_pictures_and_not_eulers(name, 
         "workflow": saved_png(tmp_path, saving(ksampler(sampler_name=name, cfg=cfg, steps=16), DEMO[2])),
     }
     keys |= {"data": str(tmp_path / "prompts.txt"), "output": str(tmp_path / "run"), "check_teacher": True}
-    keys |= {"steps": 80, "batch_size": 6, "rank": 16, "lr": 4e-3, "teacher_steps": None, "rollout_reuse": 8}
-    assert train(build_config(LIGHT | keys | {"guidance": cfg, "save_every": 80}))
+    keys |= {"steps": 200, "batch_size": 6, "rank": 16, "lr": 4e-3, "teacher_steps": None, "rollout_reuse": 8}
+    assert train(build_config(LIGHT | keys | {"guidance": cfg, "save_every": 200}))
     shutil.copy(tmp_path / "run/adapter.safetensors", models / f"loras/{name}.safetensors")
 
     def drawn(node, **inputs):
