@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 from fewstep.evaluation.judge import SamplerSetup
-from fewstep.host.builtin import cifar10, demo
+from fewstep.host.builtin import catalog, demo
 from fewstep.host.models.families import family_of
 from fewstep.host.sampling.drawing import ImageGenerator
 from fewstep.host.sampling.prompted import prompted_generator
@@ -18,9 +18,9 @@ TEACHER_STEPS = 32
 
 @cache
 def parts_of(model: str) -> tuple[Any, Any, Any]:
-    if model == "cifar10":
-        return cifar10.load_cifar10(cifar10.download()), cifar10.Cifar10Clip(), cifar10.Cifar10Vae()
-    return demo.load_demo(), demo.DemoClip(), demo.DemoVae()
+    built_in = catalog.by_name(model, torch.float32, from_scratch=False)
+    assert built_in
+    return built_in.load()
 
 
 def generator_of(model: str, prompts: Sequence[str], seed: int = 0, guidance: float | None = None) -> ImageGenerator:

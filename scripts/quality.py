@@ -16,12 +16,12 @@ import torch
 RESULTS = pack.ROOT / "runs/bench/results"
 
 
-def run_study(name: str, quick: bool) -> bool:
+def run_study(name: str, quick: bool, resumes: bool) -> bool:
     from benchmark.studies import STUDIES, Study
 
     started = time.monotonic()
     try:
-        result = STUDIES[name](Study(name, quick))
+        result = STUDIES[name](Study(name, quick, resumes))
     except Exception:
         print(f"{name} failed.\n{traceback.format_exc()}", flush=True)
         return False
@@ -43,7 +43,9 @@ def main() -> None:
     parser.add_argument("--jobs", type=int, default=8, help="studies at a time; these small models leave a card idle")
     parser.add_argument("--only", nargs="+", metavar="STUDY")
     parser.add_argument("--quick", action="store_true", help="checks that the studies run, and keeps no result")
-    parser.add_argument("--resume", action="store_true", help="skips the studies that have a result")
+    parser.add_argument(
+        "--resume", action="store_true", help="skips the studies that have a result, and goes on with the others"
+    )
     parser.add_argument("--comfyui", type=Path)
     arguments = parser.parse_args()
     start(arguments.comfyui, arguments.device)
@@ -58,7 +60,7 @@ def main() -> None:
     with ProcessPoolExecutor(
         arguments.jobs, get_context("spawn"), start, (arguments.comfyui, arguments.device)
     ) as pool:
-        if not all(list(pool.map(partial(run_study, quick=arguments.quick), names))):
+        if not all(list(pool.map(partial(run_study, quick=arguments.quick, resumes=arguments.resume), names))):
             raise SystemExit(1)
     results = {path.stem: json.loads(path.read_text()) for path in RESULTS.glob("*.json")}
     if not arguments.quick:

@@ -3,16 +3,18 @@
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from functools import cache, cached_property, partial
+from pathlib import Path
 from typing import Any
 
 import comfy.model_management
 import torch
 from built_in import parts_of
+from fewstep.adapter_file import digest
 from fewstep.evaluation import score
 from fewstep.evaluation.judge import ImageBatch, Judge, SamplerSetup, ScoredSetup
 from fewstep.evaluation.metrics import Dino
 from fewstep.files import read_tensors, write_tensors
-from fewstep.host.builtin import demo
+from fewstep.host.models.families import family_of
 from fewstep.host.models.loading import compute_dtype
 from fewstep.host.sampling.drawing import ImageGenerator
 from fewstep.host.sampling.prompted import prompted_generator
@@ -21,12 +23,18 @@ from garments import Garments
 from torch import Tensor
 
 from .common import OUTPUT
+from .obedience import share_obeyed
 
-# No training uses either. CIFAR-10's KID is against other seeds, as in the papers, and Fashion's against the same.
+# No training uses this seed.
 SEED, SHOWN = 1_000_000, 10
-REFERENCE_SEEDS = {"cifar10": 2_000_000, "demo": SEED}
 # The high orders that suit the unguided teacher leave speckle on the guided one.
-CONVERGED = {"cifar10": (Solver("ipndm", "beta"), 24), "demo": (Solver("euler", "simple"), 64)}
+CONVERGED = {
+    "cifar10": (Solver("ipndm", "beta"), 24),
+    "cifar10_text": (Solver("dpmpp_2m", "karras"), 20),
+    "demo": (Solver("euler", "simple"), 64),
+}
+# None of them is among the prompts that cifar10_text's runs train on.
+TEST_PROMPTS = tuple(Path(__file__).with_name("cifar10_text_test_prompts.txt").read_text("utf-8").splitlines())
 
 Score = dict[str, Any]
 
@@ -50,7 +58,8 @@ def _in_bf16(setup: SamplerSetup, count: int) -> Iterator[ImageBatch]:
 class Scorer:
     model: str
     count: int
-    guidance: float = 1.0
+    guidance: float
+    prompts: tuple[str, ...]
     patcher: Any = None
     """In place of the built-in model."""
     teacher: tuple[Solver, int] | None = None
@@ -61,9 +70,9 @@ class Scorer:
     @property
     def generator(self) -> ImageGenerator:
         model, clip, vae = parts_of(self.model)
-        prompts, side = (demo.CLASSES, demo.PIXELS) if self.model == "demo" else (("",), 256)
+        side = family_of(model).resolution
         settings: dict[str, Any] = {"guidance": self.guidance, "size": (side, side), "steps": 32, "seed": SEED}
-        return prompted_generator(self.patcher or model, clip, vae, prompts, **settings)
+        return prompted_generator(self.patcher or model, clip, vae, self.prompts, **settings)
 
     @cached_property
     def judge(self) -> Judge:
@@ -72,10 +81,11 @@ class Scorer:
 
         return Judge(self.count, self.count, {"scores": features}, lambda *_: None)
 
-    @cache  # noqa: B019  A process makes only a few.
-    def converged(self, seed: int) -> ScoredSetup:
-        setup = replace(self.generator, seed=seed).solver(*self.teacher or CONVERGED[self.model])
-        path = OUTPUT / "converged" / f"{self.model}_{self.guidance:g}_{seed}_{self.count}.safetensors"
+    @cached_property
+    def converged(self) -> ScoredSetup:
+        setup = self.generator.solver(*self.teacher or CONVERGED[self.model])
+        name = f"{self.model}_{self.guidance:g}_{self.count}_{digest(repr(self.prompts))}"
+        path = OUTPUT / "converged" / f"{name}.safetensors"
         if path.exists() and not self.teacher:
             zoom = self.generator.vae.zoom
             kept = read_tensors(path)["pictures"].repeat_interleave(zoom, 1).repeat_interleave(zoom, 2)
@@ -92,14 +102,15 @@ class Scorer:
         return self.score_of(self._measure(setup))
 
     def score_of(self, row: ScoredSetup) -> Score:
-        ours, theirs = (self._unzoomed(each).float() for each in (row, self.converged(SEED)))
-        reference = self.converged(REFERENCE_SEEDS[self.model])
-        kid = score.Score.of(row.features["scores"], reference.features["scores"]).kid
+        ours, theirs = (self._unzoomed(each).float() for each in (row, self.converged))
+        kid = score.Score.of(row.features["scores"], self.converged.features["scores"]).kid
         return {
             "kid": [part * (1000 if self.model == "demo" else 1) for part in kid or ()],
             "grey": float((ours - theirs).abs().mean()),
+            "grey_error": float((ours - theirs).abs().mean((1, 2, 3)).std() / len(ours) ** 0.5),
+            "obeyed": share_obeyed(ours, self.prompts) if self.model == "cifar10_text" else None,
             "contrast": float(ours.std((1, 2)).mean() / theirs.std((1, 2)).mean() - 1),
-            "shown": ours[:: max(1, self.count // SHOWN)][:SHOWN].byte().tolist(),
+            "shown": ours[:SHOWN].byte().tolist(),
         }
 
     def adapter(self, path: Any, counts: tuple[int, ...]) -> dict[str, Score]:

@@ -2,35 +2,51 @@
 
 import json
 import shutil
-import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
+from unittest.mock import patch
 
 import comfy.sd
 import torch
-import yaml
 from built_in import parts_of, pictures
 from fewstep.adapter_file import EMBEDDING_PREFIX
 from fewstep.files import read_tensors, write_tensors
 from fewstep.host.builtin import demo
 from fewstep.host.sampling.solvers import EULER, Solver
+from fewstep.run.curve import read_points
+from fewstep.run.run import train
 from fewstep.run.setup.builder import Run, open_run
-from fewstep.samplers.placement import USUAL_TOP
+from fewstep.run.storage.folder import RunFolder
+from fewstep.samplers.noise import Stream
 from fewstep.training.config_file import build_config
 from fewstep.training.objectives.distillation import Distillation
+from fewstep.training.rounds import FIRST_ROUND
 from PIL import Image
 
 from .common import OUTPUT
 from .lcm import LatentConsistency
-from .scoring import SEED, Scorer
+from .scoring import CONVERGED, TEST_PROMPTS, Scorer
 
 Result = dict[str, Any]
-SHORT_RUN, BEST_RATE = 240, 1e-3
-# The best of a search over ComfyUI's samplers, schedulers and first sigmas, on other seeds.
-RIVALS = {4: Solver("gradient_estimation", "beta", 14.0), 8: Solver("gradient_estimation", "karras", 30.0)}
+Prepare = Callable[[Run], None]
+TEXT = "cifar10_text"
+SCORERS = {
+    TEXT: Scorer(TEXT, 2 * len(TEST_PROMPTS), 5.0, TEST_PROMPTS),
+    "cifar10": Scorer("cifar10", 200, 1.0, ("",)),
+    "demo": Scorer("demo", 500, 2.0, tuple(demo.CLASSES)),
+}
+# By steps: the best of a search over ComfyUI's samplers, schedulers and first sigmas, on other seeds and prompts.
+RIVALS = {
+    TEXT: {4: Solver("dpmpp_2m", "sgm_uniform"), 8: Solver("dpmpp_2m", "karras")},
+    "cifar10": {4: Solver("gradient_estimation", "beta", 14.0), 8: Solver("gradient_estimation", "karras", 30.0)},
+}
+SWEPT_RATES = (1e-3, 3e-3, 9e-3)
+# Of each validation distance. SDXL's output in bf16 moves by about as much between two ways to batch it.
+ROUNDING_NOISE = 0.05
 # As any other model would train: without the loss that only this latent can have.
 FASHION = {"model": "demo", "saturation": 0, "for_steps": [4, 8]}
 LCM = {"method": "flash", "optimizer": "adamw", "lr": 1e-3, "dmd": 0, "placement": "even", "steps": 600}
@@ -40,40 +56,39 @@ LCM = {"method": "flash", "optimizer": "adamw", "lr": 1e-3, "dmd": 0, "placement
 class Study:
     name: str
     quick: bool
+    resumes: bool = False
 
     @property
     def folder(self) -> Path:
         return OUTPUT / ("quick" if self.quick else "studies") / self.name
 
     def scorer(self, model: str, **changes: Any) -> Scorer:
-        count = (10 if model == "demo" else 3) if self.quick else 500
-        return replace(Scorer(model, count, 2.0 if model == "demo" else 1.0), **changes)
+        return replace(SCORERS[model], **changes | ({"count": 10 if model == "demo" else 3} if self.quick else {}))
 
     def counts(self, *counts: int) -> tuple[int, ...]:
         return counts[:1] if self.quick else counts
 
     def train(
-        self, name: str, settings: dict[str, Any], prepare: Callable[[Run], None] = lambda _: None
-    ) -> tuple[Path, Result]:
-        """The adapter, and how its run went."""
-        shutil.rmtree(output := self.folder / name, ignore_errors=True)
-        output.mkdir(parents=True)
-        brief = {"steps": 2, "teacher_steps": 2, "batch_size": 1} if self.quick else {}
-        brief = {key: value for key, value in brief.items() if settings["method"] != "flow" or key != "teacher_steps"}
-        with open_run(build_config(settings | brief | {"output": str(output), "gradient_checkpointing": False})) as run:
-            prepare(run)
-            trainer, started = run.trainer, time.monotonic()
-            while not trainer.is_finished:
-                if (distance := trainer.update().get("held_out")) and trainer.step % 40 == 0:
-                    seconds = time.monotonic() - started
-                    print(f"{self.name} {name}: {distance:.4f} at update {trainer.step}, {seconds:.0f} s", flush=True)
-            run.write_adapter(path := output / "adapter.safetensors")
-        course = {"updates": trainer.step, "rate": trainer.pilot.rate, "remark": trainer.remark}
-        return path, course | {"seconds": time.monotonic() - started}
+        self, name: str, settings: dict[str, Any], prepare: Prepare = lambda _: None, rollouts: Path | None = None
+    ) -> RunFolder:
+        """A run as a user's, less its report. `prepare` may change it at the start of each round."""
+        output = self.folder / name
+        if not self.resumes:
+            shutil.rmtree(output, ignore_errors=True)
+        if self.quick:
+            settings = settings | {"steps": 2, "batch_size": 1}
 
+        @contextmanager
+        def prepared(*arguments: Any, **options: Any) -> Iterator[Run]:
+            with open_run(*arguments, **options) as run:
+                if rollouts:
+                    shutil.copytree(rollouts, RunFolder(output).rollouts, dirs_exist_ok=True)
+                prepare(run)
+                yield run
 
-def shipped(name: str) -> dict[str, Any]:
-    return yaml.safe_load((demo.FOLDER / f"{name}.yaml").read_text("utf-8"))
+        with patch("fewstep.run.run.open_run", prepared):
+            train(build_config(settings | {"output": str(output), "report_samples": 0, "preview_every": 0}))
+        return RunFolder(output)
 
 
 def as_anothers(adapter: Path, name: str) -> Path:
@@ -87,47 +102,85 @@ def with_lora(model: Any, path: Path) -> Any:
     return comfy.sd.load_lora_for_models(model, None, read_tensors(path), 1, 0)[0]
 
 
-def teacher(study: Study) -> Result:
-    scorer = study.scorer("cifar10")
-    rivals = {str(calls): scorer.score(scorer.generator.solver(solver, calls)) for calls, solver in RIVALS.items()}
-    return {"scores": {"24": scorer.score_of(scorer.converged(SEED))} | rivals}
+def teacher(model: str, study: Study) -> Result:
+    """Its own pictures and the plain samplers', by model calls."""
+    scorer = study.scorer(model)
+    setups = [scorer.generator.solver(solver, steps) for steps, solver in RIVALS[model].items()]
+    rivals = {f"{each.steps * each.passes}": scorer.score(each) | {"name": each.settings} for each in setups}
+    return {"own": scorer.score_of(scorer.converged), "rivals": rivals}
+
+
+def unguided(study: Study) -> Result:
+    scorer = study.scorer(TEXT)
+    return scorer.score(replace(scorer, guidance=1.0).generator.solver(*CONVERGED[TEXT]))
 
 
 def trained(
-    settings: dict[str, Any], counts: tuple[int, ...], study: Study, prepare: Callable[[Run], None] = lambda _: None
+    settings: dict[str, Any], counts: tuple[int, ...], study: Study, prepare: Prepare = lambda _: None
 ) -> Result:
-    path, course = study.train("run", settings, prepare)
-    return course | {"scores": study.scorer(settings["model"]).adapter(path, study.counts(*counts))}
+    folder = study.train("run", settings, prepare)
+    scores = study.scorer(settings["model"]).adapter(folder.adapter, study.counts(*counts))
+    return {"scores": scores, "end": read_points(folder)[-1]}
 
 
-def starting_at(rate: float) -> Callable[[Run], None]:
-    return lambda run: setattr(run.trainer.pilot.course, "rate", rate)
+def headline_run(study: Study) -> Result:
+    """Also each earlier round, the ends of the guidance range, and the prompts that it trained on."""
+    result, folder = trained({"model": TEXT, "method": "shortcut"}, (2, 3, 4, 8, 16), study), study.folder / "run"
+    scorer, (*earlier, last) = study.scorer(TEXT), RunFolder(folder).results()
+    result["rounds"] = {path.stem[-7:].lstrip("0"): scorer.adapter(path, (4,))["4"] for path in earlier}
+    ends = {f"{scale:g}": study.scorer(TEXT, guidance=scale, count=32) for scale in (3.0, 7.0)}
+    result["slider"] = {scale: each.adapter(last, study.counts(2, 4, 8, 16)) for scale, each in ends.items()}
+    with open_run(build_config({"model": TEXT, "method": "shortcut", "output": str(folder)})) as run:
+        seen = dict.fromkeys(
+            run.data.dataset.caption(item) for batch in range(16) for item in run.data.order.items(batch)
+        )
+    result["seen"] = study.scorer(TEXT, prompts=tuple(seen), count=len(seen)).adapter(last, (4,))["4"]
+    return result
+
+
+def with_rounding_noise(run: Run) -> None:
+    controller, stream = run.trainer.controller, Stream("rounding")
+    compare = controller.validation.compare
+
+    def noisy(corrections: Any) -> Iterator[tuple[torch.Tensor, torch.Tensor]]:
+        for found, wanted in compare(corrections):
+            factors = 1 + ROUNDING_NOISE * stream.normal((len(found), *[1] * (found.ndim - 1)), found.device)
+            yield wanted + factors * (found - wanted), wanted
+
+    controller.validation = replace(controller.validation, compare=noisy)
+
+
+def sweep(model: str, study: Study) -> Result:
+    """The first round at fixed rates, and at the run's own choice. All replay the same rollouts."""
+    settings, scorer = {"model": model, "method": "shortcut", "steps": FIRST_ROUND}, study.scorer(model)
+    first = study.train("own", settings)
+
+    def again(name: str, changes: dict[str, float], prepare: Prepare = lambda _: None) -> RunFolder:
+        return study.train(name, settings | changes, prepare, rollouts=first.rollouts)
+
+    folders = {"own": first, "noisy": again("noisy", {}, with_rounding_noise)}
+    folders |= {f"{rate:g}": again(f"{rate:g}", {"lr": rate}) for rate in SWEPT_RATES}
+    return {name: scorer.adapter(folder.adapter, (4,))["4"] for name, folder in folders.items()}
 
 
 def as_lcm(run: Run) -> None:
     assert isinstance(own := run.trainer.objective, Distillation)
     run.trainer.objective = LatentConsistency(own.net, own.realism.real, own.streams, run.plan.config.guidance)
-    # The baseline keeps its last weights.
-    run.trainer.pilot.gauge = replace(run.trainer.pilot.gauge, slack=1e9, margin=1e9)
+    # LCM does not aim at the teacher's picture for a seed, so it keeps its last weights.
+    controller = run.trainer.controller
+    controller.validation = replace(controller.validation, measures_goal=False)
 
 
-def flash_in_stock_nodes(study: Study) -> Result:
-    """Then as any LoRA, in KSampler's `lcm`, on the model with SD1.5's range of noise."""
-    result = trained(shipped("cifar10_flash"), (4, 8, 16), study)
-    scorer, model = study.scorer("cifar10"), with_lora(parts_of("cifar10")[0], study.folder / "run/adapter.safetensors")
-    setup = replace(scorer, patcher=model).generator.solver(Solver("lcm", "simple", USUAL_TOP), 4)
-    return result | {"stock": scorer.score(setup)}
-
-
-def slider(study: Study) -> Result:
-    path, course = study.train("run", FASHION | {"method": "shortcut"})
-    scorers = {f"{scale:g}": study.scorer("demo", guidance=scale) for scale in (1.0, 2.0, 4.0)}
-    scores = {scale: scorer.adapter(path, study.counts(4, 6, 8, 16, 32)) for scale, scorer in scorers.items()}
-    usual = scorers["2"]
-    euler = {
-        str(steps): usual.score(usual.generator.solver(EULER, steps)) for steps in study.counts(1, 2, 4, 6, 8, 16, 32)
-    }
-    return course | {"slider": scores, "euler": euler}
+def fashion(study: Study) -> Result:
+    shortcut = study.train(
+        "shortcut", {"model": "demo", "method": "shortcut", "saturation": 0, "for_steps": [2, 3, 4, 8]}
+    )
+    flash, usual = study.train("flash", FASHION | {"method": "flash"}), study.scorer("demo")
+    counts = study.counts(2, 4, 8, 16)
+    rows = {"Teacher, Euler with CFG": {str(n): usual.score(usual.generator.solver(EULER, n)) for n in counts}}
+    for scale in (1.0, 2.0, 4.0):
+        rows[f"Shortcut, guidance {scale:g}"] = study.scorer("demo", guidance=scale).adapter(shortcut.adapter, counts)
+    return rows | {"Flash": usual.adapter(flash.adapter, study.counts(4, 8, 16))}
 
 
 def repair(study: Study) -> Result:
@@ -138,16 +191,16 @@ def repair(study: Study) -> Result:
     for number, picture in enumerate(drawn):
         Image.fromarray((255 - picture).numpy()).save(data / f"{number}.png")
         (data / f"{number}.txt").write_text(demo.CLASSES[number * len(demo.CLASSES) // len(drawn)])
-    tuned, _ = study.train("look", {"method": "flow", "model": "demo", "data": str(data), "lr": 3e-3, "steps": 600})
-    look = as_anothers(tuned, "look")
-    lcm = as_anothers(study.train("lcm", FASHION | LCM, as_lcm)[0], "lcm")
+    tuned = study.train("look", {"method": "flow", "model": "demo", "data": str(data), "lr": 3e-3, "steps": 600})
+    look = as_anothers(tuned.adapter, "look")
+    lcm = as_anothers(study.train("lcm", FASHION | LCM, as_lcm).adapter, "lcm")
     changes = {"patcher": with_lora(parts_of("demo")[0], look), "teacher": (EULER, 64), "is_inverted": True}
     scorer = study.scorer("demo", **changes)
     scores = {"lcm": scorer.adapter(lcm, (4,))["4"]}
     for method in ("shortcut", "flash"):
         for start, init in (("fresh", {}), ("repaired", {"init": str(lcm)})):
             settings = FASHION | {"method": method, "loras": str(look), "steps": 150} | init
-            scores[f"{method} {start}"] = scorer.adapter(study.train(f"{method}_{start}", settings)[0], (4,))["4"]
+            scores[f"{method} {start}"] = scorer.adapter(study.train(f"{method}_{start}", settings).adapter, (4,))["4"]
     return scores
 
 
@@ -162,7 +215,7 @@ def _without_step_inputs(run: Run) -> None:
 
 def fewer_steps(study: Study) -> Result:
     settings = FASHION | {"method": "shortcut", "for_steps": 8, "guidance": 2}
-    eight = as_anothers(study.train("eight", settings, _without_step_inputs)[0], "eight")
+    eight = as_anothers(study.train("eight", settings, _without_step_inputs).adapter, "eight")
     text = {"class_type": "CLIPTextEncode", "inputs": {"clip": ["model", 1], "text": "bag"}}
     sampler = {"seed": 0, "steps": 8, "cfg": 1.0, "sampler_name": "euler", "scheduler": "simple", "denoise": 1.0}
     sampler |= {"model": ["model", 0], "positive": ["text", 0], "negative": ["none", 0], "latent_image": ["empty", 0]}
@@ -181,27 +234,23 @@ def fewer_steps(study: Study) -> Result:
     for steps, asked in ((4, {}), (2, {"for_steps": 2})):
         settings = {"method": "shortcut", "workflow": str(workflow), "loras": str(eight), "saturation": 0} | asked
         scores[f"teacher {steps}"] = scorer.score(scorer.generator.solver(EULER, steps))
-        scores[f"adapter {steps}"] = scorer.adapter(study.train(f"to_{steps}", settings)[0], (steps,))[str(steps)]
+        scores[f"adapter {steps}"] = scorer.adapter(study.train(f"to_{steps}", settings).adapter, (steps,))[str(steps)]
     return scores
 
 
-CIFAR, SHORT = {"model": "cifar10", "method": "shortcut"}, {"steps": SHORT_RUN}
-# Those that make the shipped adapters come first.
 STUDIES: dict[str, Callable[[Study], Result]] = {
-    "cifar10_flash": flash_in_stock_nodes,
-    "cifar10_shortcut": partial(trained, shipped("cifar10_shortcut"), (4, 6, 8, 16, 32)),
-    "demo_shortcut": partial(trained, shipped("shortcut"), (1, 2, 4, 6, 8, 16, 32)),
-    "demo_flash": partial(trained, shipped("flash"), (1, 2, 4, 6, 8, 16, 32)),
-    "teacher": teacher,
-    "flash_seed_1": partial(trained, shipped("cifar10_flash") | {"seed": 1}, (4, 8)),
-    "shortcut_seed_1": partial(trained, CIFAR | {"seed": 1}, (4, 8)),
+    "text_shortcut": headline_run,
+    "text_shortcut_seed_1": partial(trained, {"model": TEXT, "method": "shortcut", "seed": 1}, (2, 3, 4, 8, 16)),
+    "text_flash": partial(trained, {"model": TEXT, "method": "flash"}, (4, 8)),
+    "text_flash_seed_1": partial(trained, {"model": TEXT, "method": "flash", "seed": 1}, (4, 8)),
+    "text_teacher": partial(teacher, TEXT),
+    "text_unguided": unguided,
+    "plain_shortcut": partial(trained, {"model": "cifar10", "method": "shortcut"}, (2, 3, 4, 8)),
+    "plain_shortcut_seed_1": partial(trained, {"model": "cifar10", "method": "shortcut", "seed": 1}, (2, 3, 4, 8)),
+    "plain_flash": partial(trained, {"model": "cifar10", "method": "flash"}, (4, 8)),
+    "plain_teacher": partial(teacher, "cifar10"),
+    **{f"rates_{model}": partial(sweep, model) for model in SCORERS},
+    "fashion": fashion,
     "repair": repair,
     "fewer_steps": fewer_steps,
-    "one_step": partial(trained, CIFAR | {"for_steps": 1}, (1,)),
-    "slider": slider,
-    "short_seed_0": partial(trained, CIFAR | SHORT, (4,)),
-    "short_seed_1": partial(trained, CIFAR | SHORT | {"seed": 1}, (4,)),
-    "rate_low": partial(trained, CIFAR | SHORT, (4,), prepare=starting_at(BEST_RATE / 10)),
-    "rate_high": partial(trained, CIFAR | SHORT, (4,), prepare=starting_at(BEST_RATE * 10)),
-    "two_steps": partial(trained, CIFAR | {"for_steps": [2, 4]}, (2, 4)),
 }

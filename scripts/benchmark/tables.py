@@ -3,68 +3,93 @@
 from typing import Any
 
 import torch
-from fewstep.evaluation.pictures import comparison_picture, steps_label
+from fewstep.evaluation.pictures import comparison_picture
 from pack import ROOT
 
 from .common import rewrite, table
-from .scoring import Score
-from .studies import RIVALS
+from .scoring import TEST_PROMPTS, Score
+from .studies import SCORERS, SWEPT_RATES
 
 Results = dict[str, Any]
 MEASURES = ["KID", "Grey levels", "Contrast"]
+PICTURE_COLUMNS = 8
 
 
 def _cells(*seeds: Score, keeps_picture: bool = True) -> list[str]:
     kids = " / ".join("{:.2f} ± {:.2f}".format(*score["kid"]) for score in seeds)
     greys = " / ".join(f"{score['grey']:.1f}" for score in seeds) if keeps_picture else ""
-    return [kids, greys, " / ".join(f"{score['contrast']:+.1%}" for score in seeds)]
+    cells = [kids, greys, " / ".join(f"{score['contrast']:+.1%}" for score in seeds)]
+    if seeds[0]["obeyed"] is not None:
+        cells.append(" / ".join(f"{score['obeyed']:.0%}" for score in seeds))
+    return cells
 
 
-def _rows(name: str, *seeds: Results | None, keeps_picture: bool = True) -> list[list[str]]:
-    runs = [run["scores"] for run in seeds if run]
-    return [
-        [name, steps, *_cells(*filter(None, (run.get(steps) for run in runs)), keeps_picture=keeps_picture)]
-        for steps in (runs[0] if runs else ())
-    ]
+def _adapter_rows(prefix: str, results: Results) -> list[list[str]]:
+    rows = []
+    for method in ("shortcut", "flash"):
+        names = (f"{prefix}_{method}", f"{prefix}_{method}_seed_1")
+        runs = [results[name]["scores"] for name in names if name in results]
+        for steps in runs[0] if runs else ():
+            rows.append(
+                [method.title(), steps, *_cells(*(run[steps] for run in runs), keeps_picture=method != "flash")]
+            )
+    return rows
+
+
+def _rival_rows(teacher: Results) -> list[list[str]]:
+    return [[f"Rival: {score['name']}", calls, *_cells(score)] for calls, score in teacher["rivals"].items()]
 
 
 def headline(results: Results) -> str:
-    teacher = results["teacher"]["scores"]
-    rows = [["Teacher: ipndm, beta", "24", *_cells(teacher["24"])]]
-    rows += [[f"Rival: {solver}", str(calls), *_cells(teacher[str(calls)])] for calls, solver in RIVALS.items()]
-    rows += _rows("Shortcut", results["cifar10_shortcut"], results.get("shortcut_seed_1"))
-    rows += _rows("Shortcut, `for_steps: 1`", results.get("one_step"))
-    rows += _rows("Shortcut, `for_steps: [2, 4]`", results.get("two_steps"))
-    rows += _rows("Flash", results["cifar10_flash"], results.get("flash_seed_1"), keeps_picture=False)
-    rows.append(["Flash in the stock nodes", "4", *_cells(results["cifar10_flash"]["stock"], keeps_picture=False)])
-    return table(["Sampler", "Calls", *MEASURES], rows)
+    rows = [["Teacher, at cfg 5", "40", *_cells(results["text_teacher"]["own"])]]
+    rows.append(["Teacher, at cfg 1", "20", *_cells(results["text_unguided"])])
+    rows += _rival_rows(results["text_teacher"]) + _adapter_rows("text", results)
+    return table(["Sampler", "Calls", *MEASURES, "Subject obeyed"], rows)
+
+
+def rounds(results: Results) -> str:
+    run = results["text_shortcut"]
+    scores = {f"After {step} updates": score for step, score in run["rounds"].items()}
+    scores[f"After {run['end']['step']} updates"] = run["scores"]["4"]
+    scores["The same, on trained prompts"] = run["seen"]
+    rows = [[name, *_cells(score)[:-1]] for name, score in scores.items()]
+    return table(["Shortcut at 4 steps", *MEASURES], rows)
+
+
+def slider(results: Results) -> str:
+    scales = results["text_shortcut"]["slider"]
+    rows = [[f"Guidance {scale}", *(f"{each['grey']:.1f}" for each in row.values())] for scale, row in scales.items()]
+    return table(["Grey levels, by steps", *scales["3"]], rows)
+
+
+def unguided(results: Results) -> str:
+    return table(
+        ["Sampler", "Calls", *MEASURES], _rival_rows(results["plain_teacher"]) + _adapter_rows("plain", results)
+    )
 
 
 def rates(results: Results) -> str:
-    starts = {"0.0001": ["rate_low"], "0.0003, the default": ["short_seed_0", "short_seed_1"], "0.01": ["rate_high"]}
-    runs = {first: [results[name] for name in names] for first, names in starts.items()}
     rows = [
-        [first, " / ".join(f"{run['rate']:.2g}" for run in own), *_cells(*(run["scores"]["4"] for run in own))]
-        for first, own in runs.items()
+        [
+            f"`{model}`",
+            *(f"{each['grey']:.1f} ± {each['grey_error']:.1f}" for each in results[f"rates_{model}"].values()),
+        ]
+        for model in SCORERS
     ]
-    return table(["First rate", "Rate found", *MEASURES], rows)
+    return table(["Teacher", "Its own rate", "With rounding noise", *(f"`lr: {rate:g}`" for rate in SWEPT_RATES)], rows)
 
 
 def fashion(results: Results) -> str:
-    slider = results["slider"]
-    setups = {"Teacher, Euler with CFG": slider["euler"]}
-    setups |= {f"Shortcut, guidance {scale}": scores for scale, scores in slider["slider"].items()}
-    setups |= {f"`{name}`": results[name]["scores"] for name in ("demo_shortcut", "demo_flash")}
-
     def cell(name: str, score: Score | None) -> str:
         if not score:
             return ""
-        return f"{score['kid'][0]:.1f}" + ("" if "flash" in name.lower() else f" ({score['grey']:.1f})")
+        aside = f"contrast {score['contrast']:+.1%}" if name == "Flash" else f"{score['grey']:.1f}"
+        return f"{score['kid'][0]:.1f} ({aside})"
 
-    counts = list(slider["euler"])
-    return table(
-        ["Steps", *counts], [[name, *(cell(name, setup.get(n)) for n in counts)] for name, setup in setups.items()]
-    )
+    setups = results["fashion"]
+    counts = list(next(iter(setups.values())))
+    rows = [[name, *(cell(name, setup.get(count)) for count in counts)] for name, setup in setups.items()]
+    return table(["Steps", *counts], rows)
 
 
 def repair(results: Results) -> str:
@@ -81,22 +106,19 @@ def fewer_steps(results: Results) -> str:
 
 
 def picture(results: Results) -> None:
-    teacher = results["teacher"]["scores"]
-    shown = {steps_label("Teacher", 24): teacher["24"], steps_label("Best solver", 4): teacher["4"]}
-    for method in ("Shortcut", "Flash"):
-        shown |= {steps_label(method, n): results[f"cifar10_{method.lower()}"]["scores"][str(n)] for n in (4, 8)}
-    small = {label: torch.tensor(score["shown"], dtype=torch.uint8) for label, score in shown.items()}
+    teacher, adapter = results["text_teacher"], results["text_shortcut"]["scores"]
+    shown = {"Teacher\n40 calls": teacher["own"], "Best plain sampler\n8 calls": teacher["rivals"]["8"]}
+    shown |= {f"Shortcut\n{calls} calls": adapter[calls] for calls in ("2", "4", "8")}
+    small = {label: torch.tensor(score["shown"][:PICTURE_COLUMNS], dtype=torch.uint8) for label, score in shown.items()}
     rows = {label: list(row.repeat_interleave(4, 1).repeat_interleave(4, 2)) for label, row in small.items()}
-    comparison_picture(rows, [""] * len(teacher["24"]["shown"])).save(
-        ROOT / "docs/images/comparison.png", optimize=True
-    )
+    comparison_picture(rows, TEST_PROMPTS[:PICTURE_COLUMNS]).save(ROOT / "docs/images/comparison.png", optimize=True)
 
 
 def publish(results: Results) -> None:
-    for section in (headline, rates, fashion, repair, fewer_steps):
+    for section in (headline, rounds, slider, unguided, rates, fashion, repair, fewer_steps):
         try:
             rewrite(section.__name__, section(results))
         except KeyError as missing:
             print(f"The table {section.__name__} waits for the study {missing}.")
-    if results.keys() >= {"teacher", "cifar10_shortcut", "cifar10_flash"}:
+    if results.keys() >= {"text_teacher", "text_shortcut"}:
         picture(results)
