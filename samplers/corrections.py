@@ -32,7 +32,7 @@ class Corrections:
 
 
 def corrected(data: Tensor, before: Tensor | None, values: Tensor) -> Tensor:
-    """The gain restores the contrast that a call at the reach lacks, so that the LoRA need not learn it.
+    """The gain restores the contrast that a call at a lowered sigma lacks, so that the LoRA need not learn it.
 
     The history leans away from the data that the step `before` pointed at, as a second-order solver does.
     """

@@ -11,21 +11,15 @@ from torch import Tensor
 from .noise import to_device
 from .schedule import FINEST_STEPS, Schedule, even_positions, per_row
 
-# Above this sigma the data is under 1% of the input's variance, so a step that stops there has decided almost nothing.
-HIGHEST_STOP = 10.0
 # Up to this count a student must draw a whole picture in one call, and needs more help.
 FEWEST_STEPS = 2
-# An epsilon model's error in the picture is sigma times its error in the noise, so its reach is limited to this sigma.
-EPSILON_REACH, FEWEST_STEPS_REACH = 8.0, 4.0
-# The top of SD1.5's and SDXL's schedule. A Flash student that starts no higher needs no placement.
-USUAL_TOP = 14.62
-# Shortens the last steps, in which the finest detail forms.
-WARP = 1.45
 USUAL_COUNT = 4
-# A jump that stops early leaves noise that hides some error, so its reach grows by this multiple of the sigma there.
-REACH_PER_SIGMA_LEFT = 1.5
-# A Flash student knows only its level, and would take a later step near its reach for the first, and add contrast.
-FLASH_CEILING_OVER_REACH = 0.5
+# An epsilon model's error in the picture is sigma times its error in the noise, so it is called no higher than this.
+MAX_CALL_SIGMA = 4.0
+# A jump that stops early leaves noise that hides some error, so that limit grows by this multiple of the sigma left.
+CALL_SIGMA_PER_SIGMA_LEFT = 1.5
+# The top of SD1.5's and SDXL's schedule. A step that stops higher has decided almost nothing.
+USUAL_TOP = 14.62
 
 
 def main_count(counts: Sequence[int]) -> int:
@@ -44,7 +38,7 @@ class Placement:
     ceiling: float = 1.0
     """The highest position of the second step."""
     warp: float = 1.0
-    """The power to which even positions are raised."""
+    """The power to which even positions are raised. Only adapters of format 3 have another than 1."""
     shared_ends: int = FINEST_STEPS
     """Higher counts take the first and last jump of this one. Untrained, they shift the colour and leave grain."""
 
@@ -59,15 +53,13 @@ class Placement:
 
         if schedule.is_flow:
             return cls()
-        top = position_of(HIGHEST_STOP)
-        if min(counts, default=1) <= FEWEST_STEPS:
-            if not predicts_noise:
-                return cls(top)
-            ceiling = 1.0 if is_step_conditioned else position_of(FLASH_CEILING_OVER_REACH * FEWEST_STEPS_REACH)
-            return cls(top, FEWEST_STEPS_REACH, ceiling)
+        top, max_sigma = position_of(USUAL_TOP), MAX_CALL_SIGMA if predicts_noise else None
         if is_step_conditioned:
-            return cls(top, EPSILON_REACH if predicts_noise else None, warp=WARP, shared_ends=max(counts))
-        return cls(position_of(USUAL_TOP), USUAL_TOP) if predicts_noise and position_of(USUAL_TOP) < 1 else cls()
+            return cls(top, max_sigma, shared_ends=max(USUAL_COUNT, max(counts, default=FINEST_STEPS)))
+        if predicts_noise and min(counts, default=1) <= FEWEST_STEPS:
+            # A Flash student is told only its level, and would take a later step near `max_sigma` for the first.
+            return cls(top, max_sigma, ceiling=position_of(MAX_CALL_SIGMA / 2))
+        return cls(top, USUAL_TOP) if predicts_noise and top < 1 else cls()
 
     def position(self, remaining: Tensor, steps: Tensor, denoise: Tensor) -> Tensor:
         """Where a sampling of `steps` steps stands with `remaining` to go. At the finest count they are even."""
@@ -89,7 +81,7 @@ class Placement:
         if self.max_sigma is None:
             return level
         left = level - jump
-        sigma = self.max_sigma + REACH_PER_SIGMA_LEFT * left / (1 - left)
+        sigma = self.max_sigma + CALL_SIGMA_PER_SIGMA_LEFT * left / (1 - left)
         return torch.minimum(level, sigma / (1 + sigma))
 
 

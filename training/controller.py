@@ -13,9 +13,8 @@ from .rounds import FIRST_ROUND, round_end
 from .validation import Validation
 
 log = logging.getLogger("fewstep")
-# The papers' recipes take AdamW's usual rate.
-DEFAULT_RATE, PAPER_RATE = 1.5e-3, 1e-4
-LOWEST_RATE, HIGHEST_RATE = 5e-5, 5e-3
+# The search starts at the default rate and only goes down. The papers' recipes take AdamW's usual rate.
+DEFAULT_RATE, LOWEST_RATE, PAPER_RATE = 3e-3, 3e-5, 1e-4
 # The search trains from the same start on the same data at each rate, and tries rates this factor apart.
 TRIAL_UPDATES, RATE_FACTOR = 12, 3
 WARM_UP, COOLING_SHARE = 8, 0.6
@@ -124,18 +123,13 @@ class Controller:
         return "roll back"
 
     def _next_trial(self, distance: float, step: int) -> None:
-        """Walks from the default rate in the direction that helps, downwards first."""
-        state, is_first = self.state, step == TRIAL_UPDATES
+        """Lowers the rate for as long as that helps, or as no rate has improved on the untrained student."""
+        state = self.state
         is_better = distance < (1 - LEAST_GAIN) * state.best_trial_distance
         if is_better:
             state.best_trial_rate, state.best_trial_distance = state.rate, distance
-        if is_first or (state.rate < DEFAULT_RATE and (is_better or state.best_trial_distance > state.baseline)):
-            state.rate /= RATE_FACTOR
-        elif state.best_trial_rate >= DEFAULT_RATE and (is_better or state.rate < DEFAULT_RATE):
-            state.rate = state.best_trial_rate * RATE_FACTOR
-        else:
-            state.is_searching = False
-        if not (state.is_searching and LOWEST_RATE <= state.rate <= HIGHEST_RATE):
+        state.rate /= RATE_FACTOR
+        if state.rate < LOWEST_RATE or not (is_better or state.best_trial_distance > state.baseline):
             state.rate, state.is_searching = state.best_trial_rate, False
             log.info("A learning rate of %.2g did best on the held-out pictures.", state.rate)
         state.schedule_start = step

@@ -21,7 +21,7 @@ _CIFAR10 = {
     "resolution": cifar10.PIXELS,
     "fixed_resolution": True,
     "embedder": "temb.dense.1",
-    "defaults": {"batch_size": 4, "accumulation": 1, "rank": 24, "gradient_checkpointing": False},
+    "defaults": {"batch_size": 4, "accumulation": 1, "rank": 24, "steps": 640, "gradient_checkpointing": False},
 }
 _CIFAR10_PLAIN = _CIFAR10 | {
     "guidance": (1, 1),

@@ -35,6 +35,10 @@ def migrated_state(state: dict[str, Tensor], fresh: Mapping[str, Tensor], is_fin
     """Formats 1 to 3 go on from their last good weights at the default rate. `fresh` is a new trainer's state."""
     # Formats 1 and 2 learnt no corrections, which is the same as zeros.
     missing = {name: torch.zeros_like(value) for name, value in fresh.items() if name.startswith("corrections/")}
+    for name, value in state.items():
+        if "corrections" in name and value.ndim:
+            # A run of format 3 for two steps may also hold those of one step, which come first.
+            state = state | {name: value[-len(fresh["corrections/values"]) :]}
     step = state["step"].double()
     controller = {f"controller/{name}": step for name in ("schedule_start", "validated_step", "kept_step")}
     controller["controller/is_searching"] = torch.tensor(False)

@@ -11,6 +11,7 @@ from fewstep.host.builtin import demo
 from fewstep.host.sampling.adapters import apply_adapter
 from fewstep.host.sampling.own_samplers import plan_for_adapter, run_sampler
 from fewstep.run import run
+from fewstep.run.storage.migration import migrated_state
 from fewstep.run.storage.moving import recorded_settings
 from fewstep.training.config_file import build_config
 from fewstep.training.trainer import Trainer
@@ -125,3 +126,10 @@ def test_a_finished_format_3_run_of_a_graph_keeps_its_adapter_and_goes_on_from_i
     saved, resumed = resume(tmp_path, recorded_settings(tmp_path) | {"steps": 4, "device": "cpu"}, monkeypatch)
     assert (int(saved["step"]), int(resumed["step"])) == (3, 4)
     assert (tmp_path / "snapshots/result_0000003.safetensors").read_bytes() == adapter
+
+
+def test_a_format_3_run_for_two_steps_drops_the_corrections_of_the_one_step_that_it_also_learnt():
+    values = torch.arange(6.0)
+    names = ("corrections/values", "kept/corrections/values", "optimizer/corrections.0/0/exp_avg")
+    state = migrated_state({"step": torch.tensor(3)} | dict.fromkeys(names, values), {names[0]: torch.zeros(4)}, False)
+    assert all(torch.equal(state[name], values[2:]) for name in names)

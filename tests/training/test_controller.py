@@ -81,10 +81,10 @@ def test_rounds_double_and_leave_no_short_remainder():
     assert [ends(steps) for steps in (5, 200, 700, 1280)] == [[5], [200], [160, 320, 700], [160, 320, 640, 1280]]
 
 
-@pytest.mark.parametrize("best", [1e-6, 1.7e-4, 5e-4, 1.5e-3, 4.5e-3, 1])
+@pytest.mark.parametrize("best", [1e-6, 1.1e-4, 3.3e-4, 1e-3, 3e-3, 1])
 def test_the_search_finds_the_best_rate_within_its_bounds(best):
     steering = steered(lambda _, rate: 0.05 + 0.02 * abs(torch.tensor(rate / best).log().item()))
-    assert steering.rate == pytest.approx(min(max(best, 1.5e-3 / 27), 4.5e-3), rel=0.05)
+    assert steering.rate == pytest.approx(min(max(best, 3e-3 / 81), 3e-3), rel=0.05)
 
 
 def test_rounding_noise_in_the_readings_leaves_the_rate_alone():

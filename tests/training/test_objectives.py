@@ -117,16 +117,16 @@ def test_most_rows_are_at_the_counts_asked_for_and_no_step_is_longer_than_theirs
     assert (steps.start - steps.stop).max() <= 1 / 2
 
 
-@pytest.mark.parametrize(
-    ("schedule", "asked", "share"),
-    [(EPSILON, {}, 0.1), (EPSILON, {"dmd": 0}, 0), (EPSILON, {"for_steps": [3, 4]}, 0), (LINEAR, {}, 0)],
-)
-def test_an_epsilon_student_for_two_steps_also_learns_one_and_does_not_offer_it(schedule, asked, share):
-    net = Gaussians(schedule=schedule)
-    settings = objective_for(net, **{"method": "shortcut", "for_steps": [2, 4]} | asked).settings
-    steps = draw_steps(net, settings, Stream(0), 4000)
-    assert ((steps.start == 1) & (steps.stop == 0)).float().mean() == pytest.approx(share, rel=0.2)
-    assert 1 not in settings.counts
+def test_later_flash_steps_also_start_from_the_finished_picture_with_new_noise():
+    objective = objective_for(Gaussians(), 4000, method="flash", for_steps=4)
+    jumps, rollout = objective.draw_jumps(0, 1, Stream(0)), objective.draw_jumps.pool.for_step(0)
+    is_off_path = (jumps.x != rollout.at(jumps.level)).flatten(1).any(1)
+    assert not is_off_path[jumps.level == 1].any()
+    assert is_off_path[jumps.level < 1].float().mean() == pytest.approx(0.5, abs=0.05)
+    level = per_row(jumps.level, jumps.x)
+    noise = ((jumps.x - (1 - level) * rollout.end) / level)[is_off_path].flatten()
+    assert noise.std() == pytest.approx(1, abs=0.05)
+    assert torch.corrcoef(torch.stack([noise, rollout.end[is_off_path].flatten()]))[0, 1].abs() < 0.05
 
 
 class Fenced(Learning):
@@ -199,8 +199,8 @@ def test_a_few_huge_channels_do_not_blind_the_perceptual_loss():
     assert feature_distance(wanted, wanted) == 0
 
 
-def test_shortcut_pays_for_a_critic_only_at_one_or_two_steps():
-    for counts, networks in (([4, 8], set()), ([2, 4], {"critic"})):
+def test_shortcut_pays_for_a_critic_only_at_one_step():
+    for counts, networks in (([2, 4], set()), ([1, 4], {"critic"})):
         assert objective_for(Gaussians(), method="shortcut", for_steps=counts).auxiliary_networks().keys() == networks
 
 

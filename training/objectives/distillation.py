@@ -63,7 +63,7 @@ class DrawJumps(Protocol):
 
 
 def jump_weights(net: Denoiser, jumps: Jumps) -> Tensor:
-    """An epsilon model's gradient grows with its sigma. This keeps rows above its reach from drowning the rest."""
+    """An epsilon model's gradient grows with its sigma. This keeps rows above `max_sigma` from drowning the rest."""
     if net.placement.max_sigma is None:
         return torch.ones_like(jumps.level)
     return (net.placement.max_sigma / net.schedule.to_sigma(net.placement.call_level(jumps.level, jumps.size))).clamp(
@@ -118,9 +118,12 @@ class Distillation:
         total.add("distil", share * (weights * distance(prediction, target, settings.huber)).mean())
         if weight := settings.colour:
             total.add("colour", share * channel_means(prediction - target).square().mean(), weight)
-        if weight := settings.perceptual[phase]:
-            streams = RowStreams(stream, "perceptual", places)
-            total.add("perceptual", share * perceptual_loss(net, prediction, target, jumps.conditions, streams), weight)
+        if (weight := settings.perceptual[phase]) and jumps.finishes.any():
+            samples, share = samples_among(update.finishes)
+            wanted = visible(take(target, rows_where(jumps.finishes)), settings.saturation)
+            streams = RowStreams(stream, "perceptual", samples.rows)
+            loss = perceptual_loss(net, samples.latents, wanted, samples.conditions, streams)
+            total.add("perceptual", share * loss, weight)
         if (weight := settings.adversarial[phase]) and jumps.finishes.any():
             samples, share = samples_among(update.finishes)
             loss, discriminator_loss = self.realism.adversarial_losses(samples, step, stream)

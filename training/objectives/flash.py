@@ -18,13 +18,15 @@ from .steps import StepSettings, draw_steps
 MIXTURE_CENTRES = (1.0, 0.75, 0.5, 0.25)
 Mixture = tuple[Share, Share, Share, Share]
 USUAL_MIXTURE = (0.4, 0.2, 0.2, 0.2)
+# Of the rows after a sampling's first step.
+RENOISED_SHARE = 0.5
 
 
 class FlashSettings(StepSettings):
     perceptual: PerPhase = (1.5, 1.5, 1.5, 1.5)
     dmd: PerPhase = (0.0, 4.0, 4.0, 4.0)
 
-    other_share, late_power = 0.12, 1.8
+    default_counts = (4, 8)
 
 
 class PaperFlashSettings(DistillationSettings):
@@ -69,7 +71,13 @@ class RolloutEnds:
         rollout = self.pool.for_step(step)
         steps = draw_steps(self.net, self.settings, stream, len(rollout.guidance))
         level, end = self.net.schedule.level(steps.start), rollout.end_for(self.net.schedule.level(steps.stop))
-        return Jumps(rollout.at(level), level, level, rollout.conditions, rollout.guidance, end, level > 0)
+        # In sampling a later step gets a finished picture with new noise, and must not guide that picture again.
+        is_renoised = (steps.before > steps.start) & (stream.uniform(len(level)) < RENOISED_SHARE)
+        # Without DMD these rows would learn the blurred mean of all pictures that fit.
+        is_renoised &= self.settings.dmd[phase] > 0
+        renoised = add_noise(end, self.net.schedule.noise_scale * stream.normal_like(end), level)
+        x = torch.where(per_row(is_renoised, end), renoised, rollout.at(level))
+        return Jumps(x, level, level, rollout.conditions, rollout.guidance, end, level > 0)
 
 
 @dataclass(frozen=True)

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from ...errors import FewStepError
 from ...samplers.corrections import Corrections, corrected
 from ...samplers.noise import Stream, to_device
-from ...samplers.placement import FEWEST_STEPS, Placement
+from ...samplers.placement import FEWEST_STEPS
 from ...samplers.schedule import embedded_jump, per_row, velocity_to_data
 from ..contract import Denoiser, drop_captions, pick, put, rows_where, take, trained_positions
 from ..rollouts import RolloutPool, guided_velocity
@@ -21,43 +21,35 @@ from .distillation import Jumps
 from .steps import StepSettings, draw_steps
 
 UNGUIDED_SHARE = NEGATIVE_SHARE = 0.5
-# About where the trained jumps' own settle. The LoRA cannot tell a jump from its neighbours, so theirs must be near.
+# The weight of the previous step's prediction that a run starts with, about that of a second-order solver.
 HISTORY = 0.3
-# From three steps on, DMD doubled the cost and changed no score.
-DMD_FOR_FEWEST_STEPS = (0.0, 10.0, 10.0, 10.0)
-# Beside a trained count's 1. At a full share, four steps get worse than two.
-ONE_STEP_SHARE = 0.35
+# With more steps than one, DMD doubles the cost of an update for little gain.
+DMD_FOR_ONE_STEP = (0.0, 10.0, 10.0, 10.0)
 
 
 class ShortcutSettings(StepSettings):
     perceptual: PerPhase = (2.5, 2.5, 2.5, 2.5)
     dmd: PerPhase = (0.0, 0.0, 0.0, 0.0)
 
-    other_share, late_power, first_share, plain_share = 0.3, 1.4, 0.1, 0.03
+    default_counts = (2, 3, 4, 8)
+    # Guidance acts most at high noise, and every later step builds on the first one's error.
+    first_share, plain_share = 0.15, 0.03
     evens_rows = True
 
     @model_validator(mode="after")
     def _default_dmd(self) -> Any:
-        if "dmd" not in self.model_fields_set and self.for_steps and self.for_steps[0] <= FEWEST_STEPS:
+        if "dmd" not in self.model_fields_set and 1 in self.for_steps:
             # The settings are frozen only for their users.
-            vars(self)["dmd"] = DMD_FOR_FEWEST_STEPS
+            vars(self)["dmd"] = DMD_FOR_ONE_STEP
         return self
-
-    def count_shares(self, placement: Placement) -> dict[int, float]:
-        """DMD judges finished pictures only. Through one step it also reaches the first call of two.
-
-        That call is weak only where it is held at a reach. A flow student gained nothing.
-        """
-        needs_one_step = self.counts[0] == FEWEST_STEPS and any(self.dmd) and placement.max_sigma is not None
-        return ({1: ONE_STEP_SHARE} if needs_one_step else {}) | super().count_shares(placement)
 
 
 class LearntCorrections:
     def __init__(self, net: Denoiser, counts: Iterable[int]) -> None:
         steps = [(count, jump) for count in counts for jump in pairwise(trained_positions(net, count).tolist())]
         self.table = Corrections(tuple(jump for _, jump in steps))
-        # In the last of two steps, history leaves grain. Other jumps keep the history that they start with.
-        learns = [(True, count > FEWEST_STEPS) for count, _ in steps] + [(False, False)]
+        # In the last of two steps, history leaves grain. The last entry serves all other jumps.
+        learns = [(True, count > FEWEST_STEPS) for count, _ in steps] + [(True, True)]
         first = 0.0 if net.path.is_distilled else HISTORY
         values = [(0.0, first * (count > FEWEST_STEPS)) for count, _ in steps] + [(0.0, first)]
         self._learns = torch.tensor(learns, device=net.device)
@@ -65,15 +57,20 @@ class LearntCorrections:
         self.weights = nn.Parameter(torch.tensor(values, device=net.device).flatten())
 
     def values(self, entries: Tensor) -> Tensor:
-        values = self.weights.view(-1, 2)
-        return take(torch.where(self._learns, values, values.detach()), entries)
+        return take(self._all_values(), entries)
+
+    def _all_values(self) -> Tensor:
+        gain, history = self.weights.view(-1, 2).unbind(1)
+        # A negative history would copy the previous prediction, which in training is the teacher's own.
+        values = torch.stack([gain, history.clamp(min=0)], 1)
+        return torch.where(self._learns, values, values.detach())
 
     def export(self) -> Corrections:
-        return replace(self.table, values=tuple(map(tuple, self.weights.view(-1, 2).tolist())))
+        return replace(self.table, values=tuple(map(tuple, self._all_values().tolist())))
 
     @torch.no_grad()
     def load(self, earlier: Corrections) -> None:
-        """Starts where an earlier adapter stood, for which another's LoRA is no correction at all."""
+        """Starts from an earlier adapter's values. A third-party LoRA has none, so its are zeros."""
         entries = earlier.entry(*torch.tensor(self.table.jumps).unbind(1)).tolist()
         self.weights.copy_(torch.tensor(earlier.values)[[*entries, -1]].flatten())
 
@@ -87,7 +84,7 @@ class RolloutJumps:
                 key="method",
             )
         self.net, self.settings, self.pool = net, settings, pool
-        self.corrections = LearntCorrections(net, settings.count_shares(net.placement))
+        self.corrections = LearntCorrections(net, settings.counts)
 
     def __call__(self, step: int, phase: int, stream: Stream) -> Jumps:
         net, rollout = self.net, self.pool.for_step(step)
@@ -112,5 +109,6 @@ class RolloutJumps:
         def correct(data: Tensor, rows: slice) -> Tensor:
             return corrected(data, before[rows], self.corrections.values(entries[rows]) * applies[rows])
 
-        matched = (size == level) & ((steps.count <= FEWEST_STEPS) | (self.settings.counts[0] > FEWEST_STEPS))
+        # A run for one step spends DMD on the counts that need it.
+        matched = (size == level) & ((steps.count <= FEWEST_STEPS) | (1 not in self.settings.counts))
         return Jumps(x, level, size, conditions, guidance, velocity_to_data(x, velocity, level), matched, correct)

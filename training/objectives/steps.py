@@ -9,13 +9,17 @@ from torch import Tensor
 
 from ...errors import FewStepError
 from ...samplers.noise import Stream
-from ...samplers.placement import USUAL_COUNT, Placement, main_count
+from ...samplers.placement import main_count
 from ...samplers.schedule import FINEST_STEPS
 from ..contract import Denoiser, TeacherPath, span_of
 from ..settings import PHASES, repeated
 from .distillation import DistillationSettings
 
-DEFAULT_COUNTS, MOST_STEPS = (USUAL_COUNT, 8), 32
+MOST_STEPS = 32
+# Of the rows, those at counts that were not asked for. Without them, short steps overdo what long ones learnt.
+OTHER_SHARE = 0.3
+# How often each further count in `for_steps` is drawn, beside the main one's 1.
+MINOR_COUNT_WEIGHT = 0.4
 # Of the rows that are not at a trained count, the share with a random denoise.
 PARTIAL_SHARE, LOWEST_DENOISE = 0.25, 0.1
 S = TypeVar("S", bound="StepSettings")
@@ -24,12 +28,11 @@ S = TypeVar("S", bound="StepSettings")
 class StepSettings(DistillationSettings):
     for_steps: Annotated[tuple[Annotated[int, Field(ge=1, le=MOST_STEPS)], ...], repeated(1)] = ()
 
-    other_share: ClassVar[float]
-    """Of rows at higher counts. Without them, what is learnt for long steps is overdone in short ones."""
-    late_power: ClassVar[float]
-    """Above 1, a count's later steps are drawn more often than its first: they decide the fine detail."""
+    default_counts: ClassVar[tuple[int, ...]]
     first_share: ClassVar[float] = 0.0
+    """Of the rows, those that are moved to their sampling's first step."""
     plain_share: ClassVar[float] = 0.0
+    """Of the rows, those that learn the plain velocity."""
 
     @field_validator("for_steps")
     @classmethod
@@ -40,12 +43,8 @@ class StepSettings(DistillationSettings):
     def counts(self) -> tuple[int, ...]:
         return self.for_steps
 
-    def count_shares(self, placement: Placement) -> dict[int, float]:
-        """The counts whose own jumps are learnt, and how often each is drawn."""
-        return {count: min(1, USUAL_COUNT / count) for count in self.counts}
-
     def on(self: S, path: TeacherPath) -> S:
-        own, counts = len(path.levels) - 1, self.for_steps or DEFAULT_COUNTS
+        own, counts = len(path.levels) - 1, self.for_steps or self.default_counts
         changes: dict[str, object] = {}
         if path.is_distilled:
             counts, changes["placement"] = self.for_steps or (max(1, own // 2),), "even"
@@ -75,19 +74,20 @@ class Steps:
 
 
 def draw_steps(net: Denoiser, settings: StepSettings, stream: Stream, rows: int) -> Steps:
-    counts, shares = torch.tensor([*settings.count_shares(net.placement).items()]).float().T
+    counts, main = torch.tensor(settings.counts).float(), main_count(settings.counts)
+    shares = torch.where(counts == main, 1, MINOR_COUNT_WEIGHT)
     high, low = span_of(net)
     kind, share = stream.uniform(rows), stream.uniform(rows)
     most = len(net.path.levels) - 1 if net.path.is_distilled else MOST_STEPS
     count, fewest = counts[stream.choice(shares, rows)], settings.counts[0]
-    count = torch.where(kind < settings.other_share, fewest * (most / fewest) ** share, count)
-    partial = kind < settings.other_share * PARTIAL_SHARE
+    count = torch.where(kind < OTHER_SHARE, fewest * (most / fewest) ** share, count)
+    partial = kind < OTHER_SHARE * PARTIAL_SHARE
     denoise = torch.where(partial, LOWEST_DENOISE + (1 - LOWEST_DENOISE) * share, 1.0)
-    count = torch.where(partial, main_count(settings.counts) * denoise ** stream.uniform(rows), count)
+    count = torch.where(partial, main * denoise ** stream.uniform(rows), count)
     if not net.path.is_distilled:
         count = torch.where(kind >= 1 - settings.plain_share, FINEST_STEPS, count)
     count = count.round().clamp(min=1)
-    left = (stream.uniform(rows) ** settings.late_power * count).floor()
+    left = (stream.uniform(rows) * count).floor()
     left = torch.where(stream.uniform(rows) < settings.first_share, count - 1, left)
     places = (low + net.placement.position(left + ahead, count, denoise * (high - low)) for ahead in (2, 1, 0))
     return Steps(count, *places)

@@ -38,7 +38,7 @@ def test_stock_euler_takes_the_trainers_own_steps_with_their_corrections(name, m
     training = jumbled(make_training(name))
     path = exported(training, tmp_path)
     model, guidance = apply_adapter(tiny.build(name), path, 1, "shortcut"), read_adapter_info(path).default_guidance
-    assert read_adapter_info(path).for_steps == (4, 8)
+    assert read_adapter_info(path).for_steps == (2, 3, 4, 8)
     for steps in (4, 10):
         ours = in_trainer(training, "shortcut", steps, guidance, item=2)
         assert close(stock_sample(model, ours.shape, steps), ours, 0.01)
