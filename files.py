@@ -20,20 +20,13 @@ from .errors import FewStepError
 ADAPTER_NAME = "adapter.safetensors"
 SNAPSHOTS_NAME = "snapshots"
 METADATA = "__metadata__"
-UNREADABLE = (
-    OSError,
-    SafetensorError,
-    ValueError,
-    LookupError,
-    TypeError,
-    AttributeError,
-    OverflowError,
-    RecursionError,
-)
+# What reading a header of the wrong form can raise.
+UNREADABLE = (OSError, SafetensorError, ValueError, LookupError, TypeError, AttributeError, OverflowError, RuntimeError)
 # safetensors' own limit.
 MAX_HEADER_BYTES = 100_000_000
 # On Windows a file cannot be replaced while a virus scanner or an indexer has it open.
 SECONDS_BETWEEN_TRIES = (0.1, 0.5, 1, 2, 4)
+Tensors = dict[str, Tensor]
 
 
 def _move(scratch: Path, path: Path) -> None:
@@ -46,11 +39,11 @@ def _move(scratch: Path, path: Path) -> None:
 
 
 @contextmanager
-def replacing(path: Path) -> Iterator[Path]:
+def replacing(path: Path, tag: str = "") -> Iterator[Path]:
     """Yields a scratch path that takes the place of `path` once it is safely on disk."""
-    scratch = path.with_name(path.name + ".partial")
+    scratch = path.with_name(f"{path.name}.partial{tag}")
     try:
-        path.parent.mkdir(exist_ok=True)
+        path.parent.mkdir(parents=True, exist_ok=True)
         yield scratch
         with scratch.open("rb+") as file:
             os.fsync(file.fileno())
@@ -79,7 +72,7 @@ def copy_file(source: Path, path: Path) -> None:
         shutil.copyfile(source, scratch)
 
 
-def checksum(tensors: dict[str, Tensor]) -> str:
+def checksum(tensors: Tensors) -> str:
     value = 0
     for name, tensor in sorted(tensors.items()):
         value = zlib.crc32(f"{name}{tuple(tensor.shape)}{tensor.dtype}".encode(), value)
@@ -87,13 +80,12 @@ def checksum(tensors: dict[str, Tensor]) -> str:
     return f"{value:08x}"
 
 
-def write_tensors(path: Path, tensors: dict[str, Tensor], metadata: dict[str, str]) -> None:
+def write_tensors(path: Path, tensors: Tensors, metadata: dict[str, str]) -> None:
     """The same contents always give the same bytes."""
     with replacing(path) as scratch:
         # Not save_file, which makes the file unreadable to other users, such as a ComfyUI service.
-        scratch.write_bytes(
-            save({name: value.detach().cpu().contiguous() for name, value in tensors.items()}, metadata)
-        )
+        tensors = {name: value.detach().cpu().contiguous() for name, value in tensors.items()}
+        scratch.write_bytes(save(tensors, metadata))
         # safetensors writes metadata in a random order. The header is JSON, after its length in eight bytes.
         with scratch.open("rb+") as file:
             header = json.loads(file.read(int.from_bytes(file.read(8), "little")))
@@ -140,9 +132,9 @@ def tensor_names(path: Path) -> list[str]:
     return sorted(read_header(path).keys() - {METADATA})
 
 
-def read_tensors(path: Path, names: Iterable[str] | None = None) -> dict[str, Tensor]:
+def read_tensors(path: Path, names: Iterable[str] | None = None) -> Tensors:
     with _opened(path) as (header, file):
-        tensors: dict[str, Tensor] = {}
+        tensors: Tensors = {}
         data_start = file.tell()
         for name in sorted(header.keys() - {METADATA}) if names is None else names:
             start, end = header[name]["data_offsets"]

@@ -10,11 +10,12 @@ from PIL import Image
 from torch import Tensor
 from torch.utils.data import default_collate
 
+from ..files import Tensors
+from ..tensor_cache import TensorCache
 from .faults import changes_between_seeds, clip_measures, named_faults, picture_measures
 from .metrics import ClipScore, Estimate, mean_of
 from .pictures import comparison_picture, steps_label
 from .score import LEAST_FOR_KID, Score
-from .store import BatchStore, Tensors
 
 # DINOv2 and the measures of a picture see this many of a clip's frames.
 FRAMES = 4
@@ -122,7 +123,7 @@ class Judge:
 
     def __init__(
         self, count: int, shown: int, networks: Mapping[str, Callable[[Tensor], Tensor]],
-        on_progress: Callable[[int, int], object], clip_score: ClipScore | None = None, store: BatchStore | None = None,
+        on_progress: Callable[[int, int], object], clip_score: ClipScore | None = None, store: TensorCache | None = None,
         inspected: int = 0,
     ) -> None:  # fmt: skip
         self.count, self.shown, self.networks, self.clip_score, self.store = count, shown, networks, clip_score, store
@@ -198,12 +199,11 @@ class Judge:
             yield from (self._measured(drawn, shown) for drawn in setup.draw(count))
             return
         row, done = f"{setup.weights or setup.name} {setup.steps} {setup.settings} {shown}", set()
-        for batch in self.store.read(row):
+        for batch in filter(None, (self.store.get(f"{row} {first}") for first in range(count))):
             done.update(batch["numbers"].tolist())
             yield batch
         for drawn in setup.draw(count, done):
-            batch = self._measured(drawn, shown)
-            self.store.write(row, batch)
+            self.store[f"{row} {drawn.numbers[0]}"] = batch = self._measured(drawn, shown)
             yield batch
 
     def _measured(self, batch: ImageBatch, shown: int) -> Tensors:

@@ -9,6 +9,7 @@ import torch
 from scipy.special import stdtrit
 from torch import Tensor
 from torch.nn import functional
+from torchvision.transforms.functional import normalize
 
 from ..downloads import downloaded
 from ..errors import FewStepError
@@ -57,15 +58,12 @@ class Dino:
         self.device = device
         self.size: int | None = None
         """At which it sees all pictures. The first ones set it."""
-        self.mean, self.deviation = (
-            torch.tensor(values, device=device)[:, None, None] for values in (IMAGENET_MEAN, IMAGENET_DEVIATION)
-        )
 
     @torch.no_grad()
     def __call__(self, pictures: Tensor) -> Tensor:
         self.size = self.size or judged_size(max(pictures.shape[1:3]))
         small = functional.interpolate(pictures.movedim(-1, 1), (self.size, self.size), mode="bicubic", antialias=True)
-        pixels = (small.to(self.device) / 255 - self.mean) / self.deviation
+        pixels = normalize(small.to(self.device) / 255, IMAGENET_MEAN, IMAGENET_DEVIATION)
         return torch.cat([self.model(part).pooler_output.cpu() for part in pixels.split(BATCH)]).double()
 
 
@@ -164,14 +162,8 @@ class ClipScore:
 
     @torch.no_grad()
     def __call__(self, pictures: Tensor, captions: list[str]) -> list[float]:
-        length = self.model.config.text_config.max_position_embeddings
-        inputs = self.processor(
-            text=captions,
-            images=list(pictures.numpy()),
-            return_tensors="pt",
-            padding=True,
-            truncation=True,
-            max_length=length,
-        )
-        output = self.model(**inputs)
+        most = self.model.config.text_config.max_position_embeddings
+        words = self.processor.tokenizer(captions, return_tensors="pt", padding=True, truncation=True, max_length=most)
+        pixels = self.processor.image_processor(list(pictures.numpy()), return_tensors="pt")
+        output = self.model(**words, **pixels)
         return (100 * torch.cosine_similarity(output.image_embeds, output.text_embeds).clamp(min=0)).tolist()

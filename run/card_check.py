@@ -58,9 +58,8 @@ def check_card(names: Sequence[str], seconds: float, settings: dict[str, Any]) -
     log.setLevel(logging.DEBUG)
     sizes = (comfy.model_management.get_total_memory(each) / GIB for each in (device, torch.device("cpu")))
     log.info("%s, %.0f GiB; %.0f GiB of RAM", comfy.model_management.get_torch_device_name(device), *sizes)
-    log.info(
-        "%s, Python %s, ComfyUI %s, torch %s", platform.system(), platform.python_version(), comfyui, torch.__version__
-    )
+    versions = platform.system(), platform.python_version(), comfyui, torch.__version__
+    log.info("%s, Python %s, ComfyUI %s, torch %s", *versions)
     for name in names:
         report.attempt(_check_model, report, name, seconds, settings)
         card.reset_peak(device)
@@ -74,9 +73,8 @@ def _check_model(report: Report, name: str, seconds: float, settings: dict[str, 
     room = (psutil.virtual_memory().available - SPARE_RAM) / MODELS[name].parameters
     if room < 1:
         return log.info("== %s is left out: even in fp8 it does not fit the free RAM.", name)
-    log.info(
-        "== %s at full size, with random %s and no real text encoder", name, "fp8 weights" if room < 2 else "weights"
-    )
+    weights = "fp8 weights" if room < 2 else "weights"
+    log.info("== %s at full size, with random %s and no real text encoder", name, weights)
     # What the checks find should not stop the timing.
     check = partial(report.attempt, partial(require_sound, is_random=True))
     with tempfile.TemporaryDirectory() as scratch:
@@ -98,7 +96,7 @@ def _time_updates(run: Run, seconds: float) -> None:
 
 
 def _compare_offloaded(run: Run) -> None:
-    """Transfers run beside the kernels only on a real card, so nothing else can show that they never overtake."""
+    """Shows that no kernel runs before its weights have arrived. Only a real card copies them in the background."""
     probe, gradient, found = run.probe, run.trainer.gradients["student"], []
     for offload in (run.memory.fit.offload, min(1.0, run.memory.fit.offload + 0.5)):
         gradient.zero_()

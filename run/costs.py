@@ -5,12 +5,12 @@ import math
 import tempfile
 import time
 from bisect import bisect_right
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from datetime import timedelta
 from functools import partial
 from pathlib import Path
-from statistics import fmean, stdev
+from statistics import fmean
 from typing import NamedTuple
 
 import psutil
@@ -34,8 +34,8 @@ from .storage.snapshots import MOST_KEPT
 
 log = logging.getLogger("fewstep")
 
-# Updates differ in how many rows meet the critic. Each kind is timed until its mean is this sure, within these limits.
-RELATIVE_ERROR, LEAST_UPDATES, MOST_UPDATES, MOST_SECONDS = 0.03, 6, 40, 120
+# Updates differ in how many rows meet the critic, so each kind is timed this often, if the time allows.
+TIMED_UPDATES, MOST_SECONDS = 24, 60
 MOST_STEPS = 10_000_000
 
 
@@ -48,7 +48,7 @@ def seconds_per_update(run: Run, most_seconds: float = MOST_SECONDS) -> float:
         update()
         times: list[float] = []
         # All processes stop together, as each update waits for them all.
-        while not any_process(_is_enough(times, config.steps) or sum(times) > most_seconds):
+        while not any_process(len(times) >= min(TIMED_UPDATES, config.steps / PHASES) or sum(times) > most_seconds):
             times.append(card.seconds_of(update, device))
         seconds[kind] = fmean(times)
     mean = fmean(seconds[kind] for kind in kinds)
@@ -56,11 +56,6 @@ def seconds_per_update(run: Run, most_seconds: float = MOST_SECONDS) -> float:
         return mean
     pool = RolloutPool(run.memory.split_net, settings, shared_out(run.batches), config.seed, config.guidance, {})
     return mean + card.seconds_of(partial(pool.solve, 0), device) / settings.reuse_of(run.net.path)
-
-
-def _is_enough(times: list[float], steps: int) -> bool:
-    is_sure = len(times) >= LEAST_UPDATES and stdev(times) / math.sqrt(len(times)) < RELATIVE_ERROR * fmean(times)
-    return is_sure or len(times) >= min(MOST_UPDATES, steps / PHASES)
 
 
 class Seconds(NamedTuple):
@@ -153,28 +148,20 @@ def _picture_seconds(run: Run) -> list[float]:
     return [min(card.seconds_of(each, net.device) for _ in range(2)) / rows for each in work]
 
 
-def _clock(seconds: float) -> str:
-    return str(timedelta(seconds=round(seconds)))
+def _clock(seconds: Iterable[float]) -> str:
+    return str(timedelta(seconds=round(sum(seconds))))
 
 
 def announce_costs(costs: Costs) -> None:
     steps, device = costs.last_step(), costs.device
     first = min(costs.round_ends(steps), default=steps)
-    parts, first_time = costs.until(steps), _clock(sum(costs.until(first).values()))
-    log.info(
-        "Estimated time: %s to the adapter and verdict of step %d, and %s at most, to step %d.",
-        first_time,
-        first,
-        _clock(sum(parts.values())),
-        steps,
-    )
-    listed = ", ".join(f"{name} {_clock(seconds)}" for name, seconds in parts.items())
+    parts = costs.until(steps)
+    log.info("Estimated time: %s to the adapter and verdict of step %d.", _clock(costs.until(first).values()), first)
+    log.info("  %s at most, to step %d:", _clock(parts.values()), steps)
+    listed = ", ".join(f"{name} {_clock([seconds])}" for name, seconds in parts.items())
     log.info("  %s. An update takes %.2f s.", listed, costs.seconds["updates"].per_update)
     sizes = (costs.encoded_bytes + costs.saved_bytes, costs.encoded_bytes, costs.saved_bytes)
     amounts = (tqdm.format_sizeof(size, "B") for size in sizes)
     log.info("Disk: %s (%s for the encoded data, %s for saves and adapters)", *amounts)
-    log.info(
-        "Memory: %.1f GB on the %s, with the VAE",
-        card.peak_bytes(device) / 1e9,
-        "CPU" if device.type == "cpu" else "GPU",
-    )
+    place = "CPU" if device.type == "cpu" else "GPU"
+    log.info("Memory: %.1f GB on the %s, with the VAE", card.peak_bytes(device) / 1e9, place)

@@ -3,7 +3,6 @@
 import json
 import logging
 from dataclasses import dataclass
-from itertools import islice
 from typing import Any, NamedTuple
 
 import comfy.model_management
@@ -15,7 +14,6 @@ from ..evaluation.metrics import ClipScore, Dino, pixel_features
 from ..evaluation.pictures import count_of_steps
 from ..evaluation.report import report_page, worst_pairs
 from ..evaluation.score import LEAST_FOR_KID
-from ..evaluation.store import BatchStore
 from ..evaluation.verdict import LEAST_CLIPS, Verdict, verdict
 from ..events import Bar, Progress, report
 from ..files import SNAPSHOTS_NAME, checksum
@@ -29,8 +27,8 @@ from ..host.sampling.adapters import LOADERS, adapter_names, adapter_path
 from ..host.sampling.drawing import ImageGenerator
 from ..host.sampling.model_card import model_card
 from ..host.sampling.solvers import SAMPLERS
+from ..tensor_cache import TensorCache
 from ..training.config import Config
-from ..training.trainer import History
 from .curve import outlook, read_points
 from .setup.builder import Run
 from .setup.plan import Plan
@@ -45,7 +43,6 @@ SCRATCH_STEPS = 32
 # Training draws its noise from streams of its own, so it never meets these seeds.
 FIRST_SEED = 1
 EARLIER_RESULTS = 3
-MOST_SUBJECTS = 64
 # Raise this when a measure or a way to draw changes, so that no run mixes old pictures with new ones.
 STORE_VERSION = 1
 TRAIN_LONGER = "To train longer, raise the run's steps or hours, and it goes on from there."
@@ -64,19 +61,17 @@ class Ending:
     config: Config
     source: Source
     step: int
-    history: History
     count: int
     """Of the pictures or clips in each row."""
     is_video: bool
     subjects: list[tuple[str, Size, Pictures]]
     """What the teacher's graph is given for each picture that is judged."""
-    origin: str
     validation: str | None
     """The digest of the prompts in `validation`, whose path may change."""
-    teacher: dict[str, str]
-    """What it was, in words."""
     files: list[str]
-    warnings: list[str]
+    """Those that the teacher was read from."""
+    page: dict[str, Any]
+    """The parts of the report that need no pictures."""
     remark: str | None
     """On how the training went."""
     is_finished: bool
@@ -84,23 +79,21 @@ class Ending:
     @classmethod
     def of(cls, run: Run) -> "Ending":
         config, teacher, prompts = run.plan.config, run.plan.teacher, run.data.prompts
-        numbers = dict.fromkeys(number for batch in (*prompts.scored, *prompts.shown) for number in batch)
         count = _sample_count(run.plan)
         # Two seeds of each prompt show whether the variety between seeds is lost.
         subjects = count // 2 if teacher.own.adds_noise else count
+        origin = "prompts that training never saw" if prompts.are_held_out else "prompts that were trained on"
+        page = {"history": run.trainer.history, "origin": origin, "warnings": run.data.dataset.findings.warnings()}
         return cls(
             config,
             teacher.source,
             run.trainer.step,
-            run.trainer.history,
             count,
             _is_video(teacher),
-            [prompts.dataset.inputs(number) for number in islice(numbers, min(MOST_SUBJECTS, max(SHOWN, subjects)))],
-            prompts.origin,
+            [prompts.dataset.inputs(number) for number in prompts.judged[: max(SHOWN, subjects)]],
             prompts.dataset.digest() if config.validation else None,
-            _described(teacher),
             [str(path) for path in teacher.files.values()],
-            run.data.dataset.findings.warnings(),
+            page | {"teacher": _described(teacher)},
             run.trainer.remark,
             run.trainer.is_finished,
         )
@@ -170,14 +163,14 @@ def _is_reported(folder: RunFolder, ending: Ending) -> bool:
     return folder.state().is_scored and is_same and record["report_samples"] >= ending.count
 
 
-def _open_generator(folder: RunFolder, ending: Ending) -> tuple[ImageGenerator, BatchStore]:
+def _open_generator(folder: RunFolder, ending: Ending) -> tuple[ImageGenerator, TensorCache]:
     teacher = Teacher(ending.source)
     examples = [teacher.example(*subject) for subject in ending.subjects]
     subjects = [(caption, size, checksum(dict(pictures))) for caption, size, pictures in ending.subjects]
     scope = repr((STORE_VERSION, teacher.digest(of_examples=True), subjects, ending.config.clip_model))
     teacher.close()
     generator = ImageGenerator([caption for caption, *_ in subjects], examples.__getitem__, teacher.vae, FIRST_SEED)
-    return generator, BatchStore(folder.report_cache, scope)
+    return generator, TensorCache(folder.report_cache, scope)
 
 
 def _rivals(folder: RunFolder, ending: Ending, generator: ImageGenerator, steps: int) -> list[SamplerSetup]:
@@ -262,10 +255,9 @@ def _report(folder: RunFolder, ending: Ending) -> None:
         # Another seed would give the same picture again.
         count = min(count, len(generator.captions))
     with Bar(desc="Judging the adapter", unit="step") as bar:
-        judge = Judge(count, SHOWN, {"scores": pixel_features}, bar.advance_to)
-        if dino:
-            clip_score = ClipScore(config.clip_model) if config.clip_model else None
-            judge = Judge(count, SHOWN, {"scores": dino}, bar.advance_to, clip_score, store, INSPECTED)
+        clip_score = ClipScore(config.clip_model) if dino and config.clip_model else None
+        networks = {"scores": dino or pixel_features}
+        judge = Judge(count, SHOWN, networks, bar.advance_to, clip_score, store if dino else None, INSPECTED)
         comparison = _compare(folder, ending, info, generator, judge, is_scored=bool(dino))
     points = read_points(folder)
     advice = outlook(points)
@@ -277,9 +269,8 @@ def _report(folder: RunFolder, ending: Ending) -> None:
     picture, scores = comparison.picture(captions, has_scores=bool(dino)), comparison.table() if dino else {}
     worst = worst_pairs(comparison.own, comparison.judged[0], generator.captions) if dino and comparison.judged else []
     page = report_page(
-        ending.history,
-        config.flat(),
-        points,
+        settings=config.flat(),
+        points=points,
         outlook=advice,
         picture=picture,
         worst=worst,
@@ -288,9 +279,8 @@ def _report(folder: RunFolder, ending: Ending) -> None:
         usage=_usage(folder, info),
         captions=captions,
         scores=scores,
-        samples=f"{count} samples of {ending.origin}, on seeds that training never used.",
-        teacher=ending.teacher,
-        warnings=ending.warnings,
+        count=count,
+        **ending.page,
     )
     with folder.writing(folder.picture) as scratch:
         picture.save(scratch, "PNG")
@@ -303,5 +293,3 @@ def _report(folder: RunFolder, ending: Ending) -> None:
     for path, text in (texts | {folder.scores: json.dumps(record, indent=2)}).items():
         with folder.writing(path) as scratch:
             scratch.write_text(text, encoding="utf-8", errors="replace")
-    if dino:
-        store.remove_unused()

@@ -80,16 +80,17 @@ class Loop:
             while True:
                 losses = self._update()
                 is_stopping = any_process(requested.is_made)
-                if trainer.is_between_rounds or is_stopping:
-                    self._insist_on_saving()
-                elif losses and (trainer.step % config.save_every == 0 or time.monotonic() > saved_at + SAVE_SECONDS):
-                    self._try_to_save()
+                is_last = trainer.is_between_rounds or is_stopping
+                is_due = trainer.step % config.save_every == 0 or time.monotonic() > saved_at + SAVE_SECONDS
+                # A skipped update has no losses, and may mean that the weights are no longer sound.
+                if is_last or (losses and is_due):
+                    self._save(must_succeed=is_last)
                     saved_at = time.monotonic()
                 after_update(losses)
-                if trainer.is_between_rounds or is_stopping:
+                if is_last:
                     return not is_stopping
         if trainer.step != (self.saves.step or 0):
-            self._insist_on_saving()
+            self._save(must_succeed=True)
         return False
 
     def _update(self) -> dict[str, float]:
@@ -99,25 +100,18 @@ class Loop:
         except Exception:
             if self.trainer.is_whole and self.trainer.step > (self.saves.step or 0):
                 with suppress(Exception):
-                    self._save()
+                    self._save(must_succeed=False)
             raise
 
-    def _save(self) -> None:
+    def _save(self, must_succeed: bool) -> None:
         step = self.trainer.step
         try:
             self.snapshots.take(step, is_result=self.trainer.is_between_rounds)
         except (FewStepError, OSError) as error:
             log.warning("The snapshot of step %d failed, and the run goes on. %s", step, error)
-        self.saves.write(self.trainer)
-
-    def _insist_on_saving(self) -> None:
-        if not self._try_to_save():
-            self._save()
-
-    def _try_to_save(self) -> bool:
         try:
-            self._save()
+            self.saves.write(self.trainer)
         except FewStepError as error:
-            log.warning("The save of step %d failed, and will be tried again. %s", self.trainer.step, error)
-            return False
-        return True
+            log.warning("The save of step %d failed, and will be tried again. %s", step, error)
+            if must_succeed:
+                self.saves.write(self.trainer)

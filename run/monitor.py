@@ -27,14 +27,8 @@ class Monitor:
         if not step:
             # So that the user sees at once whether this is their model.
             self._draw_if_due()
-        self.bar = Bar(
-            desc="Training",
-            total=trainer.controller.round_end,
-            initial=step,
-            unit="step",
-            smoothing=0.02,
-            mininterval=1,
-        )
+        end = trainer.controller.round_end
+        self.bar = Bar(desc="Training", total=end, initial=step, unit="step", smoothing=0.02, mininterval=1)
         if find_spec("tensorboard"):
             with self._surviving("The TensorBoard log"):
                 from torch.utils.tensorboard import SummaryWriter
@@ -84,6 +78,5 @@ class Monitor:
         except Exception as error:
             if what not in self.failed:
                 self.failed.add(what)
-                log.warning(
-                    "%s failed at step %d, and training goes on. %s", what, self.step, str(error) or repr(error)
-                )
+                cause = str(error) or repr(error)
+                log.warning("%s failed at step %d, and training goes on. %s", what, self.step, cause)

@@ -18,21 +18,26 @@ TEACHER_STEPS = 32
 class Previews:
     def __init__(self, run: Run) -> None:
         self.run, self.collate = run, Collator(run.plan, run.net, run.data.prompts.dataset)
-        self._teacher_rows: dict[str, list[Tensor]] = {}
 
     def draw(self) -> Image.Image:
-        config, prompts = self.run.plan.config, self.run.data.prompts
-        if not (self._teacher_rows or config.from_scratch):
-            steps = len(self.run.net.path.levels) - 1
-            self._teacher_rows = {steps_label("Teacher", steps): self._row("teacher", steps)}
-        counts = [TEACHER_STEPS] * config.from_scratch + list(self.run.info.shown_steps)
-        rows = {steps_label("Student", steps): self._row(config.method, steps) for steps in counts}
-        return comparison_picture(self._teacher_rows | rows, prompts.captions(prompts.shown))
+        config, prompts, rows = self.run.plan.config, self.run.data.prompts, {}
+        captions = list(map(prompts.dataset.caption, prompts.shown))
+        if not config.from_scratch:
+            steps, name = len(self.run.net.path.levels) - 1, f"preview {list(map(prompts.dataset.keys, prompts.shown))}"
+            if (kept := self.run.held_out.get(name)) is None:
+                self.run.held_out[name] = kept = {str(n): each for n, each in enumerate(self._row("teacher", steps))}
+            rows[steps_label("Teacher", steps)] = list(kept.values())
+        counts = self.run.info.shown_steps
+        if config.from_scratch:
+            counts = (TEACHER_STEPS, *counts)
+        rows |= {steps_label("Student", steps): self._row(config.method, steps) for steps in counts}
+        return comparison_picture(rows, captions)
 
     @torch.no_grad()
     def _row(self, who: Any, steps: int) -> list[Tensor]:
         run, pictures = self.run, []
-        for index, batch in enumerate(map(self.collate, run.data.prompts.shown)):
+        for index, number in enumerate(run.data.prompts.shown):
+            batch = self.collate([number])
             noise = Stream("shown", index).normal(batch.shape, run.net.device)
             net, guidance = run.memory.split_net, run.plan.usual_guidance
             if who == "teacher":

@@ -5,31 +5,31 @@ import logging
 from contextlib import nullcontext
 from pathlib import Path
 
+from comfy.model_management import get_torch_device
+
 from ..events import Done, report
 from ..host.capture.packs import packs_in
-from ..training.config import ADJUSTABLE, Config
-from ..training.processes import agreed
+from ..training.config import MEMORY_KEYS, Config
+from ..training.processes import agreed, join_processes, process_rank
 from .costs import Costs, announce_costs
 from .finish import CONSOLE_ONLY, Ending, finish
 from .loop import Loop, follow_round, stop_requests
 from .monitor import Monitor
 from .previews import Previews
 from .setup.builder import Run, open_run
-from .setup.launch import join_processes
 from .storage.folder import RunFolder
 from .storage.moving import record_needs
 from .storage.saves import Saves
 from .storage.snapshots import Snapshots
 
 log = logging.getLogger("fewstep")
-# The keys that may change on resuming, and with them the time of an update.
-COSTLY = set(ADJUSTABLE) - {"steps", "hours"}
 NOT_JUDGED = "Not judged: the report failed."
 
 
 def train(config: Config, confine_to: Path | None = None) -> Config | None:
     """Starts or resumes the run. Returns its complete config, or None if it was asked to stop, and saved."""
-    folder, is_main = RunFolder(config.folder), join_processes()
+    join_processes(get_torch_device())
+    folder, is_main = RunFolder(config.folder), process_rank() == 0
     with folder.claimed() if is_main else nullcontext():
         steps, is_first = _steps_in_hours(config, confine_to), True
         while True:
@@ -57,16 +57,17 @@ def _has_ended(run: Run, folder: RunFolder) -> bool:
 
 
 def dry_run(config: Config, confine_to: Path | None = None) -> None:
+    join_processes(get_torch_device())
     announce_costs(Costs.measure(config, confine_to))
     log.info("Dry run: nothing was trained or saved.")
 
 
 def _steps_in_hours(config: Config, confine_to: Path | None) -> int | None:
-    """From then on the save holds both, so a resumed run stays the same run, unless an update's cost changes."""
+    """How many updates fit in `hours`. None if the save already says so, and an update still costs what it did."""
     if not config.hours:
         return None
     before = RunFolder(config.folder).state().settings
-    costly = config.model_dump(mode="json", include=COSTLY & config.model_fields_set)
+    costly = config.model_dump(mode="json", include=set(MEMORY_KEYS) & config.model_fields_set)
     if before.get("hours") and all(before.get(key) == value for key, value in costly.items()):
         return None
     log.info("Timing a few updates, to see how many fit in %g hours.", config.hours)
@@ -82,7 +83,7 @@ def _lead(run: Run, folder: RunFolder, trains: bool) -> bool:
     snapshots.keep_adapter(plan.saved)
     packs = packs_in(plan.teacher.graph)
     record_needs(folder, config.model_dump(mode="json", include=set(plan.user_set_keys)), plan.teacher.files, packs)
-    saves = Saves(config, plan.saved, plan.user_set_keys, plan.identity | run.data.digests)
+    saves = Saves(folder, plan.saved, {"identity": run.identity, "typed": sorted(plan.user_set_keys)})
     goes_on = True
     if trains:
         if trainer.step:

@@ -13,6 +13,7 @@ COMFYUI_MODULES = {"comfy", "comfy_api", "comfy_extras", "execution", "folder_pa
 SHARED = {"errors", "downloads", "files", "events", "graph_file", "adapter_file", "prompt_text", "samplers"}
 SHARED |= {"graph"}
 COMFYUI_MODULES |= {"comfy_execution", "nodes", "server", "utils", "comfyui_version", "app"}
+SHARED |= {"tensor_cache"}
 SHARED_WITH_COMFYUI = {"host.builtin", "host.patches"}
 # What each package may import besides itself and SHARED.
 MAY_IMPORT = {

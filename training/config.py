@@ -122,7 +122,8 @@ class Config(BaseModel):
     validation: Name | None = None
     private: bool = True
 
-    _from_preset: frozenset[str] = PrivateAttr(frozenset())
+    _preset_keys: frozenset[str] = PrivateAttr(frozenset())
+    """The keys that came from a preset, and not from the user."""
 
     @model_validator(mode="after")
     def _check_combinations(self) -> "Config":
@@ -168,40 +169,32 @@ class Config(BaseModel):
         """Every key that applies to this run, with its value as JSON holds it."""
         return self.model_dump(mode="json", include=set(Config.model_fields)) | self.objective.model_dump(mode="json")
 
-    def noting_preset(self, keys: Iterable[str]) -> "Config":
-        """`keys` came from a preset, and not from the user."""
-        self._from_preset = frozenset(keys)
-        return self
+    def given(self, saved: dict[str, Any]) -> dict[str, Any]:
+        """The values of the user and their preset. A run keeps the preset's as they are in its `saved` settings."""
+        earlier = {key: saved[key] for key in self._preset_keys & saved.keys() - {"method"}}
+        return self.model_dump(exclude_unset=True) | earlier
 
-    def with_preset_as(self, saved: dict[str, Any]) -> "Config":
-        """A run keeps its preset's values as they were when it began, like any other default."""
-        earlier = {key: saved[key] for key in self._from_preset & saved.keys() - {"method"}}
-        return parse_config(self.model_dump(exclude_unset=True) | earlier) if earlier else self
-
-    def with_defaults(self, family_defaults: dict[str, Any]) -> "Config":
-        """Refuses the user's keys that have no effect, and fills those left out with what suits the family."""
-        chosen, applying = self.model_dump(exclude_unset=True), self.flat()
-        unused = [key for key in chosen if key not in applying]
-        if unused:
+    def resolved(self, values: dict[str, Any]) -> "Config":
+        """The config of all `values` that this recipe takes. A key that the user set in vain is refused."""
+        applying = self.flat()
+        if unused := [key for key in self.model_extra or () if key not in applying]:
             recipe = ", ".join(f"{key}: {applying[key]}" for key in ("method", "targets") if key in applying)
             recipe += ", from_scratch: true" if self.from_scratch else ""
             raise _refusal(f"{key}: has no effect with {recipe}. Remove it." for key in unused)
-        return parse_config({key: value for key, value in (family_defaults | chosen).items() if key in applying})
+        return parse_config({key: value for key, value in values.items() if key in applying})
 
 
 KEYS = (*Config.model_fields, *OBJECTIVE_KEYS)
 # Keys that may change when a run resumes. Files are compared by content, so their paths are free too.
 FREE_ON_RESUME = frozenset(
     {"output", "cache", "device", "gradient_checkpointing", "save_every", "preview_every", "report_samples"}
-    | {"private"}
-    | {"clip_model", "validation", "check_teacher", "offload", "compile"}
+    | {"private", "clip_model", "validation", "check_teacher", "offload", "compile", "sampler", "prompt_input", "skip"}
     | {"model", "text_encoder", "vae", "control", "data", "workflow", "loras", "clip_skip"}
-    | {"sampler", "prompt_input", "skip"}
 )
-# Keys that a run remembers, and that may change too: its length, and all that decides its memory.
-ADJUSTABLE = frozenset(
-    {"steps", "hours", "batch_size", "accumulation", "fp8_base", "precision", "rank", "frames", "resolution", "sizes"}
-    | {"vary_aspect"}
+# Keys that a run remembers, and that may change too: its length, and all that decides an update's memory and time.
+LENGTH_KEYS = frozenset({"steps", "hours"})
+MEMORY_KEYS = frozenset(
+    {"batch_size", "accumulation", "fp8_base", "precision", "rank", "frames", "resolution", "sizes", "vary_aspect"}
 )
 
 
@@ -209,9 +202,8 @@ def _explain_unknown(key: str) -> str:
     known = [*KEYS, "preset"]
     other_trainers = {"learning_rate": "lr", "network_dim": "rank", "max_train_steps": "steps", "cfg": "guidance"}
     other_trainers |= dict.fromkeys(("width", "height", "size"), "sizes") | {"lora": "loras", "checkpoint": "model"}
-    other_trainers |= dict.fromkeys(("sample_prompts", "prompts", "prompt"), "data") | {
-        "trigger_word": "prompt_template"
-    }
+    other_trainers |= dict.fromkeys(("sample_prompts", "prompts", "prompt"), "data")
+    other_trainers["trigger_word"] = "prompt_template"
     nearest = next(iter(difflib.get_close_matches(key.lower(), [*known, *other_trainers], 1, 0.5)), "")
     nearest = other_trainers.get(nearest, nearest)
     return f"{key}: unknown key. " + (f"Did you mean {nearest}?" if nearest else f"Keys: {', '.join(known)}.")
@@ -231,7 +223,7 @@ def _refusal(problems: Iterable[str]) -> FewStepError:
     return FewStepError("The config has problems:\n  " + "\n  ".join(dict.fromkeys(problems)))
 
 
-def parse_config(values: dict[str, Any]) -> Config:
+def parse_config(values: dict[str, Any], preset_keys: Iterable[str] = ()) -> Config:
     problems = [_explain_unknown(key) for key in values if key not in KEYS]
     try:
         config = Config.model_validate(values)
@@ -240,4 +232,5 @@ def parse_config(values: dict[str, Any]) -> Config:
         problems += map(_explain, error.errors())
     if problems:
         raise _refusal(problems)
+    config._preset_keys = frozenset(preset_keys)
     return config

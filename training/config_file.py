@@ -111,5 +111,5 @@ def build_config(values: dict[str, Any]) -> Config:
     if config.method != preset["method"]:
         raise FewStepError(f"preset: {name} is for method {preset['method']}, not {config.method}.")
     # Laid over a preset, `targets` or `from_scratch` can leave some of its keys with no effect.
-    config = parse_config({key: value for key, value in preset.items() if key in config.flat()} | values)
-    return config.noting_preset(preset.keys() - values.keys())
+    preset = {key: value for key, value in preset.items() if key in config.flat() and key not in values}
+    return parse_config(preset | values, preset)

@@ -97,11 +97,8 @@ class SplitDenoiser:
         for part in parts_of(len(own), self.most_rows):
             rows = torch.tensor(own[part])
             scales, jumps = (None if values is None else values[rows] for values in (guidance, jump))
-            put(
-                velocity,
-                rows,
-                self.whole.velocity(role, take(x, rows), level[rows], pick(conditions, rows), scales, jumps),
-            )
+            found = self.whole.velocity(role, take(x, rows), level[rows], pick(conditions, rows), scales, jumps)
+            put(velocity, rows, found)
         return velocity
 
     def features(self, x: Tensor, level: Tensor, conditions: Sequence[Any]) -> list[Tensor]:

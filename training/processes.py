@@ -4,16 +4,28 @@ Every process makes the same draws for all the rows, and runs the model on its o
 they meet only to add up gradients, and one that runs out of memory can begin again by itself.
 """
 
+import os
 from collections import Counter
 from dataclasses import dataclass, replace
+from datetime import timedelta
 from typing import Any, TypeVar
 
+import torch
 from torch import Tensor, distributed
 
 from ..errors import FewStepError
 from .contract import Batch, Batches, Condition
 
 T = TypeVar("T")
+
+
+def join_processes(device: torch.device) -> None:
+    """Meets the other processes, if torchrun started several."""
+    if int(os.environ.get("WORLD_SIZE", 1)) > 1 and not distributed.is_initialized():
+        # Torch would choose NCCL for cards, which Windows lacks.
+        backend = "gloo" if os.name == "nt" or device.type == "cpu" else None
+        # The others wait while the first process encodes the data, which can take hours.
+        distributed.init_process_group(backend, timeout=timedelta(days=1))
 
 
 def process_count() -> int:
@@ -64,6 +76,10 @@ def from_each(value: T) -> list[T]:
     if len(values) > 1:
         distributed.all_gather_object(values, value)
     return values
+
+
+def wait_for_all() -> None:
+    from_each(None)
 
 
 def agreed(value: T) -> T:

@@ -18,9 +18,8 @@ class MemoryManager:
             # These share the system's memory, and weights that are trained stay on the card.
             self.limits = replace(self.limits, offload=net.offloader.share)
         self._rows_per_image = 1 if net.takes_guidance or config.guidance == (1, 1) else 2
-        self.apply(
-            MemorySettings(config.batch_size, config.batch_size, config.gradient_checkpointing, net.offloader.share)
-        )
+        images = config.batch_size
+        self.apply(MemorySettings(images, images, config.gradient_checkpointing, net.offloader.share))
 
     @property
     def images(self) -> int:

@@ -1,4 +1,4 @@
-"""Tries a run's heaviest update and a preview's decoding before step 1, and sets the pace that the card allows."""
+"""Tries a run's heaviest update and a preview's decoding before step 1, and chooses the settings that fit the card."""
 
 import logging
 import math

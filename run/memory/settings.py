@@ -9,8 +9,6 @@ from ...training.config import Config
 
 # The rest is for the driver's context, the desktop, fragmentation, and prompts longer than the one tried.
 SHARE_OF_CARD, SHARE_OF_FREE = 0.8, 0.92
-# Blocks that take more of the budget than this leave no room for a pass, so they are not first tried on the card.
-CROWDING_SHARE = 0.8
 OFFLOAD_GRAIN, OFFLOAD_STEP = 20, 0.15
 
 
@@ -49,11 +47,6 @@ class Limits:
         )
 
 
-def budget_of(capacity: int, taken: int = 0) -> float:
-    """The peak that is allowed on a card of `capacity` bytes, of which other programs have `taken` some."""
-    return min(SHARE_OF_CARD * capacity, SHARE_OF_FREE * (capacity - taken))
-
-
 def choose(
     capacity: int,
     peak_bytes: Callable[[MemorySettings], float],
@@ -64,10 +57,11 @@ def choose(
 ) -> MemorySettings:
     """The least offload, then the largest passes. If nothing fits, the leanest settings that `limits` allow.
 
+    Other programs have `taken` some of the card's `capacity`, in bytes.
     `peak_bytes` is infinite where memory ran out. `clock` gives the seconds per image, and decides between a larger
     pass with checkpointing and a smaller one without. With none the larger wins, as it launches fewer kernels.
     """
-    budget, peak_bytes = budget_of(capacity, taken), cache(peak_bytes)
+    budget, peak_bytes = min(SHARE_OF_CARD * capacity, SHARE_OF_FREE * (capacity - taken)), cache(peak_bytes)
 
     def first_fitting(candidates: list[MemorySettings]) -> MemorySettings | None:
         return next((fit for fit in candidates if peak_bytes(fit) <= budget), None)
@@ -105,18 +99,11 @@ def _least_offload(
     fit: MemorySettings, peak_bytes: Callable[[MemorySettings], float], budget: float, block_bytes: int
 ) -> MemorySettings:
     """Each offloaded byte is a byte off the peak, so one measurement says about how many must go."""
-    if block_bytes < CROWDING_SHARE * budget and peak_bytes(fit) <= budget:
-        return fit
-    if block_bytes >= CROWDING_SHARE * budget or math.isinf(peak_bytes(fit)):
-        # All of it only as the last resort, since what is offloaded is pinned in system memory.
-        half_full = replace(fit, offload=max(0.0, 1 - budget / 2 / max(1, block_bytes)))
-        fit = half_full if math.isfinite(peak_bytes(half_full)) else replace(fit, offload=1.0)
-    if math.isinf(peak_bytes(fit)):
-        return fit
-    guess = fit.offload + (peak_bytes(fit) - budget) / max(1, block_bytes)
-    shares = (grains / OFFLOAD_GRAIN for grains in range(max(0, math.ceil(OFFLOAD_GRAIN * guess)), OFFLOAD_GRAIN))
-    share = next((share for share in shares if peak_bytes(replace(fit, offload=share)) <= budget), 1.0)
-    return replace(fit, offload=share)
+    grain = max(1, block_bytes) / OFFLOAD_GRAIN
+    grains = max(0, math.ceil((block_bytes - budget) / grain))
+    while grains < OFFLOAD_GRAIN and (peak := peak_bytes(replace(fit, offload=grains / OFFLOAD_GRAIN))) > budget:
+        grains += math.ceil((peak - budget) / grain) if math.isfinite(peak) else 1
+    return replace(fit, offload=min(1.0, grains / OFFLOAD_GRAIN))
 
 
 def _half(count: int) -> int:

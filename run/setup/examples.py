@@ -1,7 +1,6 @@
 """The run's data as the teacher's graph encodes it, and as batches for the model."""
 
-from collections.abc import Callable, Sequence
-from contextlib import ExitStack, closing
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
 from pathlib import Path
@@ -10,21 +9,20 @@ import torch
 from torch import Tensor
 
 from ...adapter_file import digest
+from ...files import Tensors
 from ...host.capture.storing import restored, stored
 from ...host.network.denoiser import ComfyDenoiser
 from ...samplers.noise import to_device
-from ...training.config import Config
 from ...training.contract import Batch, TeacherPath
-from ...training.data.dataset import Cost, Dataset, Tensors
+from ...training.data.dataset import Cost, Dataset
 from ...training.data.order import Order
 from ...training.data.samples import Size
 from ...training.rollouts import RolloutSettings
 from ...training.rounds import round_end
 from ...training.validation import validation_batches
-from ..storage.saves import require_same
 from .plan import Plan
 
-COLUMNS = 4
+COLUMNS, MOST_JUDGED = 4, 64
 # At most one prompt in so many is kept from training. A model with only a few prompts, such as classes, needs all.
 MOST_HELD_OUT, HELD_OUT_EVERY, FEWEST_PROMPTS = 48, 6, 24
 # Enough for a model of few prompts to prepare each once. A large model's rows are large, and seldom recur.
@@ -65,29 +63,20 @@ class Collator:
 
 @dataclass(frozen=True)
 class Prompts:
-    """The batches of item numbers that a run is shown and scored on."""
+    """The items that a run is judged on. Its previews show the first few."""
 
     dataset: Dataset
-    shown: list[list[int]]
-    scored: list[list[int]]
-    origin: str
+    judged: list[int]
+    are_held_out: bool
 
-    @classmethod
-    def choose(cls, config: Config, dataset: Dataset, buckets: Buckets, is_new: bool) -> "Prompts":
-        size = max(1, min(config.report_samples, config.images_per_update))
-        shown, scored = (Order(buckets, rows, config.seed + 1) for rows in (1, size))
-        origin = "prompts that training never saw" if is_new else "prompts that were trained on"
-        batches = [scored.items(number) for number in range(-(-config.report_samples // size))]
-        return cls(dataset, [shown.items(number) for number in range(COLUMNS)], batches, origin)
-
-    def captions(self, batches: list[list[int]]) -> list[str]:
-        return [self.dataset.caption(number) for numbers in batches for number in numbers]
+    @property
+    def shown(self) -> list[int]:
+        return (self.judged * COLUMNS)[:COLUMNS]
 
 
 @dataclass(frozen=True)
 class Data:
     dataset: Dataset
-    digests: dict[str, str]
     order: Order
     validation: list[list[int]]
     """The batches that steer the run."""
@@ -100,21 +89,26 @@ class Data:
         """A trial encodes only the few items that it trains on, and returns what all would take."""
         cost = self.dataset.encoding_cost(self.items) if is_trial else Cost(0, 0)
         self.dataset.encode({self.heaviest, *self.order.items(0)} if is_trial else self.items)
-        self.prompts.dataset.encode(set().union(*self.prompts.shown))
+        self.prompts.dataset.encode(self.prompts.shown)
         return cost
+
+
+def _captions(dataset: Dataset) -> set[str]:
+    return {item.caption for item in dataset.items}
 
 
 def _held_out_captions(plan: Plan, dataset: Dataset) -> list[str]:
     """In an order that follows from their words alone. A run that learns from the data itself holds none out."""
-    captions = {dataset.caption(number) for numbers in dataset.buckets().values() for number in numbers}
+    captions = _captions(dataset)
     if len(captions) < FEWEST_PROMPTS or not isinstance(plan.config.objective, RolloutSettings):
         return []
     count = min(MOST_HELD_OUT, len(captions) // HELD_OUT_EVERY)
     return sorted(captions - {plan.config.own_prompt}, key=digest)[:count]
 
 
-def _buckets_where(dataset: Dataset, is_wanted: Callable[[str], bool]) -> Buckets:
-    buckets = ([n for n in numbers if is_wanted(dataset.caption(n))] for numbers in dataset.buckets().values())
+def _buckets_of(dataset: Dataset, captions: Collection[str]) -> Buckets:
+    """The numbers of the items that have one of these captions, by size."""
+    buckets = ([n for n in numbers if dataset.caption(n) in captions] for numbers in dataset.buckets().values())
     return list(filter(None, buckets))
 
 
@@ -127,36 +121,24 @@ def _batches_read(plan: Plan, dataset: Dataset) -> int:
     return end
 
 
-def check_data(plan: Plan, cache: Path, confine_to: Path | None, stack: ExitStack, quiet: bool) -> Data:
-    """Refuses a saved run of other data. Encodes nothing. `stack` closes what it opens."""
-    config, encoder = plan.config, GraphEncoder(plan)
+def read_dataset(plan: Plan, data: str | None, cache: Path, confine_to: Path | None, quiet: bool) -> Dataset:
+    config = plan.config.model_copy(update={"data": data})
+    dataset = Dataset(config, cache, GraphEncoder(plan), plan.teacher.has_own_picture)
+    dataset.check(confine_to, quiet)
+    return dataset
 
-    def checked(data: str | None) -> Dataset:
-        dataset = Dataset(config.model_copy(update={"data": data}), cache, encoder, plan.teacher.has_own_picture)
-        stack.enter_context(closing(dataset)).check(confine_to, quiet)
-        return dataset
 
-    dataset = shown = checked(config.data)
-    digests = {"data": dataset.digest(), "contents": dataset.contents_digest()}
-    require_same(plan.saved, config, plan.user_set_keys, plan.identity | digests)
-    if config.validation is not None:
-        shown = checked(config.validation)
-        dataset.hold_out(shown)
+def split_data(plan: Plan, dataset: Dataset, shown: Dataset | None) -> Data:
+    """Parts the prompts into those that train, that steer the run, and that judge it. `shown` is the user's choice."""
+    config, held = plan.config, _held_out_captions(plan, dataset)
     # The verdict is not given on the prompts that chose the rate and the weights.
-    held = _held_out_captions(plan, dataset)
-    steering, judging = held[: len(held) // 3], held[len(held) // 3 :]
-    trained = _buckets_where(dataset, lambda caption: caption not in held)
-    order = Order(trained, config.images_per_update, config.seed)
-    steered = Order(
-        _buckets_where(dataset, steering.__contains__) or trained, config.images_per_update, config.seed + 2
-    )
+    steering, judging = set(held[: len(held) // 3]), _captions(shown) if shown else set(held[len(held) // 3 :])
+    trained = _captions(dataset) - steering - judging or _captions(dataset) - steering
+    order = Order(_buckets_of(dataset, trained), config.images_per_update, config.seed)
+    steered = Order(_buckets_of(dataset, steering or trained), config.images_per_update, config.seed + 2)
     validation = [steered.items(number) for number in range(validation_batches(config))]
     items = order.items_read(_batches_read(plan, dataset)).union(*validation)
-    if shown is dataset:
-        prompts = Prompts.choose(config, dataset, _buckets_where(dataset, judging.__contains__) or trained, bool(held))
-    else:
-        seen = {dataset.caption(number) for numbers in trained for number in numbers}
-        prompts = Prompts.choose(
-            config, shown, list(shown.buckets().values()), not _buckets_where(shown, seen.__contains__)
-        )
-    return Data(dataset, digests, order, validation, items, dataset.heaviest(items), prompts)
+    judged = Order(_buckets_of(shown or dataset, judging or trained), 1, config.seed + 1)
+    numbers = [judged.items(draw)[0] for draw in range(min(MOST_JUDGED, judged.per_epoch))]
+    prompts = Prompts(shown or dataset, numbers, are_held_out=trained.isdisjoint(judging or trained))
+    return Data(dataset, order, validation, items, dataset.heaviest(items), prompts)

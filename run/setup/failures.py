@@ -1,6 +1,5 @@
-"""Turns a full disk and a lack of memory into errors that name their cures."""
+"""Turns a lack of memory, and a model that cannot be trained, into errors that name their cures."""
 
-import sqlite3
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -10,7 +9,6 @@ from ...errors import FewStepError
 from ...host.capture.teacher import Teacher
 from ...host.models.storage import is_quantised
 from ...training.config import Config
-from ...training.data.cache import CACHE_NAME
 from ...training.microbatches import is_out_of_memory
 from .blame import UnsoundTeacher
 from .plan import Plan
@@ -20,11 +18,6 @@ from .plan import Plan
 def explaining_failures(config: Config, plan: Plan | None = None) -> Iterator[None]:
     try:
         yield
-    except sqlite3.Error as error:
-        raise FewStepError(
-            f"The cache in {config.cache or config.output} failed: {error}. If the disk is full, free some space; "
-            f"otherwise delete {CACHE_NAME}. Then run again."
-        ) from error
     except (RuntimeError, MemoryError) as error:
         if _is_compilers(error):
             raise FewStepError(f"compile: torch.compile fails here. Remove the key. {error}", key="compile") from error

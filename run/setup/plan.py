@@ -1,5 +1,9 @@
-"""Captures a config's teacher, and completes the config with what that and any saved run decide."""
+"""Captures a config's teacher, and resolves the config. This is the only place where it changes.
 
+Later sources win: the teacher's defaults, those of `init`, a saved run's settings, and the keys that were given.
+"""
+
+from collections.abc import Iterator
 from dataclasses import dataclass, fields, replace
 from pathlib import Path
 from typing import Any
@@ -14,11 +18,10 @@ from ...host.capture.shorthand import Source
 from ...host.capture.teacher import Teacher
 from ...host.models.loading import compute_dtype, find_file
 from ...host.models.storage import is_quantised, needs_fp8
-from ...training.config import FREE_ON_RESUME, Config
+from ...training.config import FREE_ON_RESUME, LENGTH_KEYS, Config
 from ...training.contract import TeacherPath
 from ...training.objectives.steps import StepSettings
 from ...training.rollouts import RolloutSettings
-from ..storage.folder import LENGTH_KEYS
 from ..storage.migration import meant_shift, model_digest
 from ..storage.saves import SavedRun, find_save, require_same
 from .prompt_defaults import prompt_defaults
@@ -60,36 +63,22 @@ class Plan:
 def plan_run(config: Config, steps: int | None = None) -> Plan:
     """`steps` is how many were measured to fit in `hours`."""
     user_set_keys, saved = frozenset(config.model_fields_set), find_save(config.folder)
-    config = config.with_preset_as(saved.identity)
     if config.sizes and (idle := sorted(user_set_keys & SQUARE_KEYS)):
         raise FewStepError(f"{idle[0]}: has no effect beside sizes. Remove the key.", key=idle[0])
     if {"steps", "hours"} <= user_set_keys:
         raise FewStepError("hours: it takes the place of steps. Keep one of the two.", key="hours")
     init = find_file("init", config.init, "loras") if config.init and not saved.path else None
-    kept = (init_defaults(init) if init else {}) | _kept_settings(saved, config)
-    if steps:
-        kept.pop("steps", None)
-        config = config.model_copy(update={"steps": max(steps, saved.step)})
-
-    chosen = {key: kept[key] for key in ("task", "guidance") if key in kept} | config.model_dump(
-        include=set(user_set_keys)
-    )
-    if config.from_scratch or config.method == "flow":
-        # These learn the data, and no guided teacher.
-        chosen.setdefault("guidance", (1.0, 1.0))
-    chosen["method"] = config.method
-    chosen |= {"init": init and str(init), "precision": "fp32" if config.from_scratch else config.precision}
-    teacher = Teacher(Source(**{each.name: chosen[each.name] for each in fields(Source) if each.name in chosen}))
-    if config.shift and (meant := meant_shift(saved.identity, config.shift, teacher.shift)) != config.shift:
-        teacher = Teacher(replace(teacher.source, shift=meant))
-    config = _suited(config.with_defaults(_defaults(teacher, config, saved) | kept), teacher, user_set_keys)
+    given, kept = config.given(saved.identity), _kept_settings(saved, config, steps)
+    teacher = _capture(config, {key: kept[key] for key in ("task", "guidance") if key in kept} | given, init, saved)
+    values = _defaults(teacher, config, saved) | (init_defaults(init) if init else {}) | kept | given
+    config = _suited(config.resolved(values), teacher, user_set_keys)
     if config.steps < saved.step:
         raise FewStepError(f"steps: this run is already at step {saved.step}. Set steps to that or more.", key="steps")
     if isinstance(config.objective, RolloutSettings) and not teacher.rollout_sampler.keeps_seeds:
         teacher.notes.append(OTHER_PICTURES)
     model = teacher.patcher.model
     # A saved run has to keep what it began with.
-    if problems := _problems(config, teacher, frozenset() if saved.path else user_set_keys):
+    if problems := list(_problems(config, teacher, frozenset() if saved.path else user_set_keys)):
         raise FewStepError("\n".join(problems), key=problems[0].partition(":")[0])
     # A loader may insist on a precision of its own, and layers that do not cast their weights then compute in that.
     dtype = model.manual_cast_dtype or model.get_dtype()
@@ -99,6 +88,18 @@ def plan_run(config: Config, steps: int | None = None) -> Plan:
     identity = {"teacher": teacher.digest(), "shift": shift}
     require_same(saved, config, user_set_keys, identity | model_digest(saved.identity, config, teacher.files))
     return Plan(config, teacher, identity, saved, user_set_keys, init, dtype)
+
+
+def _capture(config: Config, chosen: dict[str, Any], init: Path | None, saved: SavedRun) -> Teacher:
+    """The teacher is given only the keys that were `chosen`, since it has its own value for the rest."""
+    if config.from_scratch or config.method == "flow":
+        # These learn the data, and no guided teacher.
+        chosen.setdefault("guidance", (1.0, 1.0))
+    chosen |= {"init": init and str(init), "precision": "fp32" if config.from_scratch else config.precision}
+    teacher = Teacher(Source(**{each.name: chosen[each.name] for each in fields(Source) if each.name in chosen}))
+    if config.shift and (meant := meant_shift(saved.identity, config.shift, teacher.shift)) != config.shift:
+        return Teacher(replace(teacher.source, shift=meant))
+    return teacher
 
 
 def _defaults(teacher: Teacher, config: Config, saved: SavedRun) -> dict[str, Any]:
@@ -142,54 +143,39 @@ def _guidance(teacher: Teacher, config: Config) -> tuple[float, float]:
     return max(1, min(low, usual)), min(30, max(high, usual))
 
 
-def _kept_settings(saved: SavedRun, config: Config) -> dict[str, Any]:
+def _kept_settings(saved: SavedRun, config: Config, steps: int | None) -> dict[str, Any]:
     """A run keeps the defaults that it began with, whatever the pack's have become, but no key that was removed."""
     dropped = FREE_ON_RESUME | TEACHER_KEYS | saved.user_set_keys | {"hours"}
     kept = {key: value for key, value in saved.identity.items() if key not in dropped}
-    if config.hours and (hours := saved.identity.get("hours")):
-        kept["steps"] = max(1, saved.step, round(saved.identity["steps"] * config.hours / hours))
-    return kept
+    if not steps and config.hours and (hours := saved.identity.get("hours")):
+        steps = max(1, round(saved.identity["steps"] * config.hours / hours))
+    return kept | {"steps": max(steps, saved.step)} if steps else kept
 
 
-def _problems(config: Config, teacher: Teacher, user_set_keys: frozenset[str]) -> list[str]:
+def _problems(config: Config, teacher: Teacher, user_set_keys: frozenset[str]) -> Iterator[str]:
+    """Keys that do not suit this teacher or this machine."""
     family, model, (low, high) = teacher.family, teacher.patcher.model, config.guidance
-    has_idle_negative = (
-        "negative_prompt" in user_set_keys and config.negative_prompt and "caption_dropout" not in config.flat()
-    )
     sides = {side for size in config.sizes or [(config.resolution,)] for side in size}
-    problems = {
-        f"data: the {family.name} model takes no prompt, and needs neither data nor guidance. Remove them.": (
-            not family.takes_prompts and (config.data or high != 1)
-        ),
-        f"resolution: the {family.name} model works at {family.resolution} only. Remove resolution and sizes.": (
-            family.fixed_resolution and sides != {family.resolution}
-        ),
-        "task: with text, the graph needs its own picture. Put that in ComfyUI's input folder, or remove task.": (
-            teacher.is_users_graph and config.task == "text" != teacher.task and not teacher.has_own_picture
-        ),
-        "guidance: this graph's guider has no one scale to vary, and is learnt as it is. Remove the key.": (
-            "guidance" in user_set_keys and not low <= teacher.own.guidance <= high
-        ),
-        f"negative_prompt: has no effect on {family.name}, which reads none. Remove the key.": (
-            has_idle_negative and family.embeds_guidance and teacher.own.guider.cfg == 1
-        ),
-        "negative_prompt: has no effect at guidance 1. Remove the key, or raise guidance.": (
-            has_idle_negative and high == 1 and teacher.own.has_one_scale
-        ),
-        f"precision: {family.name} overflows in fp16, so ComfyUI never runs it so. Remove the key.": (
-            config.precision == "fp16" and torch.float16 not in model.model_config.supported_inference_dtypes
-        ),
-        f"shift: an adapter for {family.name} cannot hold this one. Use one from 1 to 100.": (
-            not 0 <= (teacher.shift or 0) <= 100
-        ),
-        "offload: only frozen weights can wait in system memory. Remove it or from_scratch.": (
-            config.from_scratch and config.offload not in ("auto", 0)
-        ),
-        "fp8_base: this model's file is quantised already, and stays as it is. Set fp8_base: false.": (
-            config.fp8_base and is_quantised(model.diffusion_model)
-        ),
-        "fp8_base: Apple's GPU has no fp8. Set fp8_base: false.": (
-            config.fp8_base and comfy.model_management.get_torch_device().type == "mps"
-        ),
-    }
-    return [text for text, applies in problems.items() if applies]
+    if not family.takes_prompts and (config.data or high != 1):
+        yield f"data: the {family.name} model takes no prompt, and needs neither data nor guidance. Remove them."
+    if family.fixed_resolution and sides != {family.resolution}:
+        yield f"resolution: the {family.name} model works at {family.resolution} only. Remove resolution and sizes."
+    if teacher.is_users_graph and config.task == "text" != teacher.task and not teacher.has_own_picture:
+        yield "task: with text, the graph needs its own picture. Put that in ComfyUI's input folder, or remove task."
+    if "guidance" in user_set_keys and not low <= teacher.own.guidance <= high:
+        yield "guidance: this graph's guider has no one scale to vary, and is learnt as it is. Remove the key."
+    if "negative_prompt" in user_set_keys and config.negative_prompt and "caption_dropout" not in config.flat():
+        if family.embeds_guidance and teacher.own.guider.cfg == 1:
+            yield f"negative_prompt: has no effect on {family.name}, which reads none. Remove the key."
+        if high == 1 and teacher.own.has_one_scale:
+            yield "negative_prompt: has no effect at guidance 1. Remove the key, or raise guidance."
+    if config.precision == "fp16" and torch.float16 not in model.model_config.supported_inference_dtypes:
+        yield f"precision: {family.name} overflows in fp16, so ComfyUI never runs it so. Remove the key."
+    if not 0 <= (teacher.shift or 0) <= 100:
+        yield f"shift: an adapter for {family.name} cannot hold this one. Use one from 1 to 100."
+    if config.from_scratch and config.offload not in ("auto", 0):
+        yield "offload: only frozen weights can wait in system memory. Remove it or from_scratch."
+    if config.fp8_base and is_quantised(model.diffusion_model):
+        yield "fp8_base: this model's file is quantised already, and stays as it is. Set fp8_base: false."
+    if config.fp8_base and comfy.model_management.get_torch_device().type == "mps":
+        yield "fp8_base: Apple's GPU has no fp8. Set fp8_base: false."

@@ -4,8 +4,7 @@ import logging
 import math
 import os
 import shutil
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from pathlib import Path
 
 import folder_paths
@@ -31,26 +30,21 @@ CONTAINER_LIMIT = Path("/sys/fs/cgroup/memory.max")
 
 def check_machine(config: Config) -> None:
     is_new, problems, files = not RunFolder(config.folder).has_save, [], set()
-
-    @contextmanager
-    def noting_problems() -> Iterator[None]:
-        try:
-            yield
-        except FewStepError as error:
-            problems.append(error)
-
     for key, kinds in KINDS.items():
         value = getattr(config, key) if is_new or key != "init" else None
         for name in [value] if isinstance(value, str) else value or ():
             if key != "model" or name not in catalog.NAMES:
-                with noting_problems():
+                try:
                     files.add(find_file(key, name, *kinds))
+                except FewStepError as error:
+                    problems.append(error)
     for key in ("data", "validation"):
         if (name := getattr(config, key)) and not os.path.exists(path := os.path.expanduser(name)):
             problems.append(FewStepError(f"{key}: there is no file or folder at {os.path.abspath(path)}.", key=key))
-    if config.workflow:
-        with noting_problems():
-            files |= _graph_files(config)
+    try:
+        files |= _graph_files(config) if config.workflow else set()
+    except FewStepError as error:
+        problems.append(error)
     if problems:
         raise FewStepError("\n".join(dict.fromkeys(map(str, problems))), key=problems[0].key, node=problems[0].node)
     if files:

@@ -56,7 +56,8 @@ def announce(plan: Plan, dataset: Dataset, device: torch.device) -> None:
         log.info("  An adapter and its verdict come at step %d, and again whenever the steps have doubled.", first)
     loras = ", ".join(f"{name} at {strength:g}" for name, strength in teacher.loras.items())
     parts = [f"prediction type {prediction_type(sampling)}", shift_label(sampling), f"LoRAs: {loras or 'none'}"]
-    parts += [f"negative prompt {config.negative_prompt!r}"] * bool(config.negative_prompt)
+    if config.negative_prompt:
+        parts.append(f"negative prompt {config.negative_prompt!r}")
     parts += [f"learnt with it, so take out when you sample: {nodes}" for nodes in teacher.distilled.values()]
     log.info("  teacher: %s", "; ".join(parts))
     for note in teacher.notes:

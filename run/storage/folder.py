@@ -9,7 +9,7 @@ import json
 import os
 import shutil
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from itertools import count
 from pathlib import Path
@@ -19,20 +19,14 @@ from filelock import FileLock, Timeout
 
 from ...errors import FewStepError
 from ...files import ADAPTER_NAME, SNAPSHOTS_NAME, read_metadata, read_tensors, replacing
+from ...training.config import LENGTH_KEYS
 from .migration import migrated_header, unlisted_files
 
 SAVE_KEY = "fewstep_run"
-LENGTH_KEYS = frozenset({"steps", "hours"})
 # Long enough to outlast someone who only looks whether the lock is held.
 LOCK_SECONDS = 0.5
-# A large file is known by its size and its start, which in safetensors holds the checksum of the rest.
+# A large file is known by its size and its start, where our safetensors files hold the checksum of the rest.
 SIGNED_BYTES = 1 << 16
-
-
-def _signature(path: Path, suffix: str) -> str:
-    with path.open("rb") as file:
-        start = file.read(SIGNED_BYTES if suffix in (".safetensors", ".png") else -1)
-    return f"{hashlib.sha256(start).hexdigest()[:16]}-{path.stat().st_size}"
 
 
 def free_path(path: Path) -> Path:
@@ -58,66 +52,50 @@ class RunState:
     """On the adapter that is there. A run that was given more steps keeps both until it finishes again."""
 
 
+class OwnFile:
+    """The path of one of a run's files, which goes beside any file of the user's that has its name."""
+
+    def __init__(self, name: str) -> None:
+        self.name = name
+
+    def __get__(self, folder: "RunFolder", _: type) -> Path:
+        return folder.place(self.name)
+
+
 class RunFolder:
+    report, picture, scores = OwnFile("report.html"), OwnFile("comparison.png"), OwnFile("scores.json")
+    card = OwnFile("README.md")
+    rounds = OwnFile("rounds.json")
+    """Its quality against time."""
+    model = OwnFile("model.safetensors")
+    """The whole model, after `from_scratch`."""
+    graph = OwnFile("graph.json")
+    """The run's own copy of its teacher's graph."""
+    needs = OwnFile("needs.json")
+    """The list of the files that the run needs."""
+
     def __init__(self, path: Path) -> None:
         self.path = path
         self.adapter = path / ADAPTER_NAME
         self.save, self.previous_save = path / "state.safetensors", path / "state_before.safetensors"
-        self.cache, self.log, self.tensorboard = path / "cache.sqlite", path / "train.log", path / "tensorboard"
+        self.log, self.tensorboard = path / "train.log", path / "tensorboard"
         self.inputs = path / "run_inputs"
         """Copies of its lists of prompts, and the place for its data on another machine."""
         self.report_cache = path / "report_cache"
         """What the reports have drawn and measured, so that a later one draws only the new adapter."""
-        self.rollouts = path / "rollouts"
         self.hold = path / "hold"
         """The train node's note that the user paused or stopped the run."""
         self._lock, self._ledger = path / "run.lock", path / "fewstep_files"
 
-    @property
-    def report(self) -> Path:
-        return self._place("report.html")
-
-    @property
-    def picture(self) -> Path:
-        return self._place("comparison.png")
-
-    @property
-    def scores(self) -> Path:
-        return self._place("scores.json")
-
-    @property
-    def rounds(self) -> Path:
-        """Its quality against time."""
-        return self._place("rounds.json")
-
-    @property
-    def card(self) -> Path:
-        return self._place("README.md")
-
-    @property
-    def model(self) -> Path:
-        """The whole model, after `from_scratch`."""
-        return self._place("model.safetensors")
-
-    @property
-    def graph(self) -> Path:
-        """The run's own copy of its teacher's graph."""
-        return self._place("graph.json")
-
-    @property
-    def needs(self) -> Path:
-        """The list of the files that the run needs."""
-        return self._place("needs.json")
-
     def preview(self, step: int) -> Path:
-        return self._place(f"previews/{step:07}.png")
+        return self.place(f"previews/{step:07}.png")
 
     def snapshot(self, step: int) -> Path:
-        return self._place(f"{SNAPSHOTS_NAME}/step_{step:07}.safetensors")
+        return self.place(f"{SNAPSHOTS_NAME}/step_{step:07}.safetensors")
 
     def result(self, step: int, suffix: str = ".safetensors") -> Path:
         """The adapter, or with ".html" the report, of the run as it finished at `step`. These are never removed."""
-        return self._place(f"{SNAPSHOTS_NAME}/result_{step:07}{suffix}")
+        return self.place(f"{SNAPSHOTS_NAME}/result_{step:07}{suffix}")
 
     def previews(self) -> list[Path]:
         return self._own("previews/*.png")
@@ -139,10 +117,13 @@ class RunFolder:
 
     @contextmanager
     def writing(self, path: Path) -> Iterator[Path]:
-        """As `replacing`, for one of the paths above. It is listed first, so no kill leaves it as a stranger's."""
+        """As `replacing`, for one of the paths above. It is listed before it appears, so it is ours after any kill."""
         with replacing(path) as scratch:
             yield scratch
-            self._list(path, scratch)
+            with self._ledger.open("ab") as ledger:
+                ledger.write(self._entry(path, scratch))
+                ledger.flush()
+                os.fsync(ledger.fileno())
 
     def copy(self, source: Path, path: Path) -> None:
         with self.writing(path) as scratch:
@@ -153,7 +134,10 @@ class RunFolder:
             path.unlink()
 
     def is_own(self, path: Path) -> bool:
-        return path.exists() and self._is_listed(path, self._entries())
+        try:
+            return self._entry(path, path) in self._entries()
+        except OSError:
+            return False
 
     @property
     def has_save(self) -> bool:
@@ -161,12 +145,11 @@ class RunFolder:
 
     @property
     def is_running(self) -> bool:
-        with suppress(OSError):
-            try:
-                if self._lock.exists():
-                    FileLock(self._lock).acquire(timeout=0).lock.release()
-            except Timeout:
-                return True
+        try:
+            if self._lock.exists():
+                FileLock(self._lock).acquire(timeout=0).lock.release()
+        except OSError as error:
+            return isinstance(error, Timeout)
         return False
 
     def record(self) -> dict[str, Any]:
@@ -217,7 +200,7 @@ class RunFolder:
                 left_by_a_kill.unlink()
             yield
 
-    def _place(self, name: str) -> Path:
+    def place(self, name: str) -> Path:
         """Where our file of this name is, or else where it can go."""
         path = self.path / name
         if self.is_own(path):
@@ -227,26 +210,15 @@ class RunFolder:
         return free_path(path.with_stem(f"{path.stem}_fewstep")) if os.path.lexists(path) else path
 
     def _own(self, pattern: str) -> list[Path]:
-        paths = sorted(self.path.glob(pattern))
-        entries = self._entries() if paths else b""
-        return [path for path in paths if self._is_listed(path, entries)]
-
-    def _is_listed(self, path: Path, entries: bytes) -> bool:
-        try:
-            return self._entry(path, path) in entries
-        except OSError:
-            return False
+        return sorted(filter(self.is_own, self.path.glob(pattern)))
 
     def _entry(self, path: Path, contents: Path) -> bytes:
-        return f"{_signature(contents, path.suffix)} {path.relative_to(self.path).as_posix()}\n".encode()
+        """The ledger's line for a file that has these contents."""
+        with contents.open("rb") as file:
+            start = hashlib.sha256(file.read(SIGNED_BYTES if path.suffix in (".safetensors", ".png") else -1))
+        return f"{start.hexdigest()[:16]}-{contents.stat().st_size} {path.relative_to(self.path).as_posix()}\n".encode()
 
     def _entries(self) -> bytes:
         if self._ledger.exists():
             return self._ledger.read_bytes()
         return b"".join(self._entry(path, path) for path in unlisted_files(self.path)) if self.has_save else b""
-
-    def _list(self, path: Path, contents: Path) -> None:
-        with self._ledger.open("ab") as ledger:
-            ledger.write(self._entry(path, contents))
-            ledger.flush()
-            os.fsync(ledger.fileno())

@@ -15,7 +15,7 @@ from ...training.config import Config
 # What runs of these formats did, in keys that they did not have.
 FORMAT_2_SETTINGS = {"for_steps": [1, 2, 4]}
 FORMAT_1_SETTINGS = {"perceptual": [0.0] * 4, "colour": 0.0, "placement": "even", "init": None}
-# Not their card, which the user may have edited.
+# The model card is left out, since the user may have edited it.
 FILES_ON_THE_WAY = (f"{SNAPSHOTS_NAME}/step_{'[0-9]' * 7}.safetensors", f"previews/{'[0-9]' * 7}.png")
 FILES_AT_THE_END = (ADAPTER_NAME, "model.safetensors", "report.html", "comparison.png", "scores.json")
 
@@ -25,7 +25,7 @@ def migrated_header(header: dict[str, Any], step: int) -> dict[str, Any]:
         return header
     identity = FORMAT_2_SETTINGS | (FORMAT_1_SETTINGS if header["format_version"] == 1 else {}) | header["identity"]
     if "negative_prompt" not in header.get("typed", ["negative_prompt"]):
-        # Format 2 did not read a wired sampler's.
+        # Format 2 saved its default here, and not the negative prompt of the user's graph.
         del identity["negative_prompt"]
     missing = {"typed": [], "progress": step / identity["steps"], "finished": step >= identity["steps"]}
     return missing | header | {"identity": identity}
@@ -53,19 +53,19 @@ def is_sound_without_checksum(header: dict[str, Any], state: dict[str, Tensor]) 
 
 
 def unlisted_files(folder: Path) -> list[Path]:
-    """They kept no list of what they wrote."""
-    patterns = FILES_ON_THE_WAY + FILES_AT_THE_END * (folder / ADAPTER_NAME).exists()
+    """The files that a run of format 1 or 2 wrote. Those formats kept no list of them."""
+    patterns = FILES_ON_THE_WAY + FILES_AT_THE_END if (folder / ADAPTER_NAME).exists() else FILES_ON_THE_WAY
     return [path for pattern in patterns for path in folder.glob(pattern)]
 
 
 def meant_shift(identity: dict[str, Any], given: float, found: float | None) -> float:
-    """Format 1 took the key in the schedule's own units, for some families a logarithm. `found` is in those."""
+    """For some families, format 1 read `shift` as a logarithm. `found` is the teacher's, in that format's units."""
     is_saved = math.isclose(given, identity.get("shift") or 0)
     return math.exp(given) if is_saved and not math.isclose(given, found or 0) else given
 
 
 def model_digest(identity: dict[str, Any], config: Config, files: Mapping[str, Path]) -> dict[str, str]:
-    """They hold that of the model's whole file, if nothing changed that model."""
+    """Formats 1 and 2 identify their teacher by a digest of its whole file."""
     if "model" not in identity or not files or config.workflow or config.loras:
         return {}
     digest = hashlib.sha256()

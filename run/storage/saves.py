@@ -13,9 +13,9 @@ import torch
 
 from ...errors import FewStepError
 from ...files import checksum, copy_file, read_metadata, read_tensors, write_tensors
-from ...training.config import ADJUSTABLE, FREE_ON_RESUME, Config
+from ...training.config import FREE_ON_RESUME, LENGTH_KEYS, MEMORY_KEYS, Config
 from ...training.trainer import Trainer
-from .folder import LENGTH_KEYS, SAVE_KEY, RunFolder
+from .folder import SAVE_KEY, RunFolder
 from .migration import is_sound_without_checksum, migrated_header, migrated_state
 
 log = logging.getLogger("fewstep")
@@ -84,7 +84,8 @@ def find_save(output: Path) -> SavedRun:
     return SavedRun()
 
 
-def _identity(config: Config, digests: dict[str, Any]) -> dict[str, Any]:
+def identity_of(config: Config, digests: dict[str, Any]) -> dict[str, Any]:
+    """All that decides what a run learns."""
     return {key: value for key, value in config.flat().items() if key not in FREE_ON_RESUME} | digests
 
 
@@ -94,12 +95,12 @@ def _is_same(before: Any, now: Any) -> bool:
 
 def require_same(saved: SavedRun, config: Config, user_set_keys: frozenset[str], digests: dict[str, Any]) -> None:
     """Refuses to go on with a saved run that is another one. A key that the save lacks is not compared."""
-    now, before = _identity(config, digests), saved.identity
+    now, before = identity_of(config, digests), saved.identity
     changed = [key for key, value in now.items() if not _is_same(before.get(key, value), value)]
     # `data` also depends on the sizes, and `contents` is the part of it that does not.
-    ignored = {"steps", "hours", "data" if {"resolution", "sizes"} & set(changed) else "contents"}
+    ignored = {*LENGTH_KEYS, "data" if {"resolution", "sizes"} & set(changed) else "contents"}
     ignored |= {"init"} if config.init is None else set()
-    adjustable = ADJUSTABLE | ({"lr"} if "lr" in changed and (now["lr"] or 0) < (before["lr"] or 1) else set())
+    adjustable = MEMORY_KEYS | ({"lr"} if "lr" in changed and (now["lr"] or 0) < (before["lr"] or 1) else set())
 
     def difference(key: str) -> str:
         if key in DIGESTS:
@@ -137,14 +138,9 @@ def resume(saved: SavedRun, trainer: Trainer) -> None:
 
 
 class Saves:
-    def __init__(self, config: Config, saved: SavedRun, user_set_keys: frozenset[str], digests: dict[str, Any]) -> None:
-        self.folder = RunFolder(config.folder)
-        self.header = {
-            "format_version": FORMAT_VERSION,
-            "identity": _identity(config, digests),
-            "typed": sorted(user_set_keys),
-        }
-        self.step = saved.step if saved.path == self.folder.save else None
+    def __init__(self, folder: RunFolder, saved: SavedRun, header: dict[str, Any]) -> None:
+        self.folder, self.header = folder, {"format_version": FORMAT_VERSION} | header
+        self.step = saved.step if saved.path == folder.save else None
         """That of the last save, if it is sound."""
 
     def write(self, trainer: Trainer) -> None:

@@ -171,7 +171,7 @@ def misreadings(run: Run, graph: Graph, samplings: dict[str, Sampling]) -> list[
     key = run.plan.teacher.sampler
     if key not in samplings:
         return ["its sampler feeds no saved file"]
-    real, [item] = samplings[key], run.data.prompts.shown[0]
+    real, item = samplings[key], run.data.prompts.shown[0]
     row: Any = run.collate([item]).conditions[0]
     example, prompt = row.example, run.data.dataset.caption(item)
     ours, theirs = example.guider, real.guider

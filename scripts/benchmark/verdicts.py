@@ -15,10 +15,10 @@ from built_in import generator_of
 from fewstep.evaluation.faults import changes_between_seeds, named_faults
 from fewstep.evaluation.judge import ImageBatch, Judge, SamplerSetup, ScoredSetup
 from fewstep.evaluation.metrics import Dino, mean_of
-from fewstep.evaluation.store import BatchStore
 from fewstep.evaluation.verdict import verdict
 from fewstep.host.builtin import demo
 from fewstep.host.sampling.solvers import EULER
+from fewstep.tensor_cache import TensorCache
 from PIL import Image, ImageOps
 from torch import Tensor
 from torchvision.transforms.functional import adjust_saturation, gaussian_blur
@@ -168,7 +168,7 @@ def ranking(_options: Options) -> str:
         setups = [*generator.adapter(shortcut, [4], "Shortcut"), *generator.adapter(flash, [4], "Flash")]
         with tempfile.TemporaryDirectory() as folder:
             for count in leaders:
-                judge = Judge(count, 0, {"dino": dino}, lambda *_: None, store=BatchStore(Path(folder), ""))
+                judge = Judge(count, 0, {"dino": dino}, lambda *_: None, store=TensorCache(Path(folder)))
                 found = judge.compare(generator.own(), lambda steps, g=generator: [g.solver(EULER, steps)], setups)
                 leaders[count].append([row.setup.name for row in found.leaders()])
                 answers[count][verdict(found, found.judged[0], "count").headline.rstrip(".")] += 1

@@ -1,6 +1,8 @@
 """A checked data set with no model behind it."""
 
+import tempfile
 from collections import Counter
+from pathlib import Path
 
 import torch
 from fewstep.training.config_file import build_config
@@ -22,9 +24,11 @@ class Encoder:
         return {"latent": image.mean()}
 
 
-def checked(data, *, confine_to=None, cache_at=":memory:", encoder=None, **settings):
+def checked(data, *, confine_to=None, cache_at=None, encoder=None, **settings):
     values = {"method": "flash", "model": "m", "data": str(data), "output": "o", "resolution": 64} | settings
-    dataset = Dataset(build_config(values), cache_at, encoder or Encoder())
+    scratch = tempfile.TemporaryDirectory()
+    dataset = Dataset(build_config(values), cache_at or Path(scratch.name), encoder or Encoder())
+    dataset.scratch = scratch  # Removed with the data set.
     dataset.check(confine_to, quiet=True)
     return dataset
 

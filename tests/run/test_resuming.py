@@ -23,7 +23,7 @@ from fewstep.host.builtin import demo
 from fewstep.host.sampling.adapters import adapter_names, adapter_path, apply_adapter
 from fewstep.host.sampling.solvers import EULER
 from fewstep.run import costs, finish, run
-from fewstep.run.setup import plan
+from fewstep.run.setup import builder, plan
 from fewstep.run.storage import saves
 from fewstep.run.storage.folder import RunFolder
 from fewstep.run.storage.moving import recorded_settings
@@ -230,14 +230,14 @@ def test_a_run_of_a_later_release_is_refused_and_left_as_it_is(tmp_path, monkeyp
 
 @pytest.mark.usefixtures("unreported")
 def test_a_run_goes_on_whatever_keys_and_tensors_its_release_had(tmp_path, monkeypatch):
-    identity, state_dict = saves._identity, Trainer.state_dict
+    identity, state_dict = builder.identity_of, Trainer.state_dict
 
     def other_state(self):
         state = state_dict(self) | {"gone/weight": torch.ones(1)}
         return {name: value for name, value in state.items() if not name.startswith("corrections/")}
 
     with monkeypatch.context() as earlier:
-        earlier.setattr(saves, "_identity", lambda *given: identity(*given) | {"gone": 1})
+        earlier.setattr(builder, "identity_of", lambda *given: identity(*given) | {"gone": 1})
         earlier.setattr(Trainer, "state_dict", other_state)
         train(tmp_path, steps=1)
     needs = json.loads((tmp_path / "needs.json").read_text())

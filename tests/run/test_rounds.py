@@ -60,6 +60,11 @@ def test_each_round_is_judged_and_a_set_length_outlasts_a_good_verdict(judged, r
     assert [point["step"] for point in json.loads((tmp_path / "rounds.json").read_text())["points"]] == [2, 4, 8]
 
 
+def test_the_teachers_previews_are_drawn_once_for_all_rounds(judged, rollouts, tmp_path):
+    train(tmp_path, steps=4, preview_every=2)
+    assert len(RunFolder(tmp_path).previews()) == 3 and len(rollouts) == len(set(rollouts))
+
+
 def test_a_good_verdict_ends_a_run_until_steps_are_set(judged, tmp_path, monkeypatch):
     judged["good"] = [2]
     monkeypatch.setattr("fewstep.training.controller.LEAST_GAIN", -1)

@@ -8,6 +8,10 @@ from harness import ROOT
 CLEAN = "method: shortcut\nmodel: demo\ndata: C:\\Users\\Zoë\\new images\noutput: 007\nlr: 1e-4\nnegative_prompt: no\n"
 
 
+def resolved(config, defaults=None):
+    return config.resolved((defaults or {}) | config.given({}))
+
+
 def read(tmp_path, content):
     path = tmp_path / "run.yaml"
     path.write_bytes(content if isinstance(content, bytes) else content.encode())
@@ -88,7 +92,7 @@ def test_a_missing_key_is_named_without_a_traceback(tmp_path, capsys):
 def test_loras_and_sizes_in_each_form(tmp_path):
     config = read(tmp_path, CLEAN + "loras:\n  - a\n  - B: 0.5\nsizes: [832x1216, 512 X 512, [64, 32]]")
     assert (config.loras, config.sizes) == ({"a": 1, "B": 0.5}, ((832, 1216), (512, 512), (64, 32)))
-    assert config.with_defaults({}).flat() == config.flat()
+    assert resolved(config).flat() == config.flat()
 
 
 def test_overrides():
@@ -101,14 +105,14 @@ def test_overrides():
 
 def test_the_user_outranks_the_preset_and_the_preset_the_family():
     config = build_config({"preset": "flash_sd15", "model": "m", "data": "d", "output": "o", "lr": "3e-4"})
-    config = config.with_defaults({"rank": 8, "lr": 1e-3, "resolution": 512})
+    config = resolved(config, {"rank": 8, "lr": 1e-3, "resolution": 512})
     assert (config.lr, config.rank, config.resolution, config.guidance) == (3e-4, 128, 512, (3, 13))
 
 
 @pytest.mark.parametrize("path", [*PRESETS.glob("*.yaml"), *(ROOT / "demo").glob("*.yaml")], ids=lambda path: path.name)
 def test_shipped_configs_are_valid(path):
     settings = {"model": "m", "data": "d", "output": "o"} | read_settings(path)
-    assert build_config(settings).with_defaults({}).method == settings["method"]
+    assert resolved(build_config(settings)).method == settings["method"]
 
 
 @pytest.mark.parametrize(
@@ -127,14 +131,14 @@ def test_shipped_configs_are_valid(path):
 def test_a_key_without_effect_is_refused_by_name(recipe, key, value):
     settings = {"model": "m", "data": "d", "output": "o"} | recipe
     with pytest.raises(FewStepError, match=f"{key}: has no effect with method: {recipe['method']}.* Remove it"):
-        build_config(settings | {key: value}).with_defaults({})
-    assert key not in build_config(settings).with_defaults({key: value}).flat()
+        resolved(build_config(settings | {key: value}))
+    assert key not in resolved(build_config(settings), {key: value}).flat()
 
 
 def test_a_presets_keys_are_not_held_against_the_user():
     settings = {"preset": "shortcut_paper", "model": "m", "data": "d", "output": "o"}
-    assert build_config(settings | {"targets": "rollouts"}).with_defaults({}).objective.perceptual[0]
-    assert build_config(settings | {"from_scratch": True}).with_defaults({}).objective.consistency_share == 0.25
+    assert resolved(build_config(settings | {"targets": "rollouts"})).objective.perceptual[0]
+    assert resolved(build_config(settings | {"from_scratch": True})).objective.consistency_share == 0.25
 
 
 def test_every_key_is_documented():

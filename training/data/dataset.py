@@ -6,30 +6,29 @@ import logging
 import os
 import shutil
 import time
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Collection, Iterable
+from contextlib import suppress
 from itertools import cycle, groupby
 from pathlib import Path
-from statistics import median_low
-from typing import NamedTuple, Protocol
+from statistics import fmean
+from typing import Any, NamedTuple, Protocol
 
 from PIL import Image
-from safetensors import SafetensorError
-from safetensors.torch import load, save
 from torch import Tensor
 from tqdm import tqdm
 
 from ...errors import FewStepError
 from ...events import Bar
+from ...files import Tensors, replacing
 from ...prompt_text import SLOT, fill_template
+from ...tensor_cache import TensorCache
 from ..config import Config
-from .cache import Cache
 from .images import TASK_COMPANIONS, TASKS_THAT_NEED_FILES, open_picture, task_pictures
 from .samples import BAD_FILE, Blob, Findings, Sample, Size
 from .sizes import bucket_for, nearest_in_shape, other_shapes, size_for
 from .sources import Scanner
 
 log = logging.getLogger("fewstep")
-Tensors = dict[str, Tensor]
 ENTRIES_MEASURED = 12
 # The graph's own prompt is added once for so many others.
 OWN_PROMPT_EVERY = 15
@@ -75,17 +74,14 @@ class Dataset:
 
     def __init__(self, config: Config, cache: Path, encoder: Encoder, has_own_picture: bool = False) -> None:
         """With `has_own_picture`, the teacher's graph has a picture and a prompt for an item that lacks either."""
-        self.config, self.encoder, self.version = config, encoder, encoder.version
+        self.config, self.encoder, self.cache = config, encoder, TensorCache(cache, encoder.version)
         self.sizes, self.has_own_picture = sorted(set(config.sizes)), has_own_picture
         settings = config.flat()
         is_real = config.method == "flow" or settings.get("targets") == "paper" or any(settings.get("adversarial", ()))
         self.learns_images = is_real and config.task != "edit"
         self.reads_pictures = self.learns_images or config.task != "text"
-        self.findings, self.cache = Findings(), Cache(cache)
+        self.findings = Findings()
         self.items: list[Item] = []
-
-    def close(self) -> None:
-        self.cache.db.close()
 
     def check(self, confine_to: Path | None = None, quiet: bool = False) -> None:
         """Reads every file, then stops with all the problems at once."""
@@ -95,8 +91,15 @@ class Dataset:
             scanner = Scanner(self.findings, confine_to, config.folder, as_format_3=config.prompt_template is None)
             scan = scanner.scan if config.task == "upscale" else scanner.scan_for_text
             samples = Bar(scan(Path(config.data).expanduser()), "Checking data", unit=" items", disable=quiet)
-        self.items = [item for sample in samples for item in self._items_of(sample)]
-        self.cache.write()
+        # The list of inspected pictures only saves time, so a failure to read or write it is ignored.
+        inspected, path = {}, self.cache.folder / "pictures.json"
+        with suppress(OSError, ValueError):
+            inspected = json.loads(path.read_bytes())
+        known = len(inspected)
+        self.items = [item for sample in samples for item in self._items_of(sample, inspected)]
+        if len(inspected) > known:
+            with suppress(FewStepError), replacing(path) as scratch:
+                scratch.write_text(json.dumps(inspected))
         self.findings.stop_on_problems()
         self._require_usable()
 
@@ -137,32 +140,34 @@ class Dataset:
             start = buckets[size].stop
         return buckets
 
-    def hold_out(self, other: "Dataset") -> None:
-        """Leaves out the items that share a caption with `other`, unless none would be left."""
-        held = {item.caption for item in other.items}
-        self.items = [item for item in self.items if item.caption not in held] or self.items
+    def encode(self, items: Collection[int]) -> None:
+        """Encodes what the cache lacks of these items."""
+        if not (needed := self.encoding_cost(items).bytes):
+            return
+        folder, free = self.cache.folder, shutil.disk_usage(self.cache.folder).free
+        plan = f"Encoding the data takes about {tqdm.format_sizeof(needed, 'B')}"
+        if needed > free:
+            raise FewStepError(
+                f"{plan}, and the disk of {folder} has {tqdm.format_sizeof(free, 'B')} free. "
+                "Free some space, set cache to a folder on another disk, or use less data."
+            )
+        log.info("%s in %s.", plan, folder)
+        for key, number in Bar(self._missing(items), "Encoding the data", delay=1):
+            self._encode(key, number)
 
-    def encode(self, items: Iterable[int] | None = None) -> None:
-        """Encodes what the cache lacks, of all items or of some."""
-        for label, numbers, encode in self._missing(items):
-            free = shutil.disk_usage(self.cache.path.parent).free
-            (needed, _), rest = _measure(numbers, encode)
-            plan = f"Encoding {len(numbers):,} {label} takes about {tqdm.format_sizeof(needed, 'B')}"
-            if needed > free:
-                raise FewStepError(
-                    f"{plan}, and the disk of {self.cache.path} has {tqdm.format_sizeof(free, 'B')} free. "
-                    "Free some space, set cache to a folder on another disk, or use less data."
-                )
-            log.info("%s in %s.", plan, self.cache.path)
-            for number in Bar(rest, f"Encoding {label}", delay=1):
-                encode(number)
+    def encoding_cost(self, items: Collection[int]) -> Cost:
+        """About what `encode` would add to the cache and how long it would take, from encoding a few entries."""
+        if not (missing := self._missing(items)):
+            return Cost(0, 0)
+        sizes, seconds = [], []
+        for key, number in missing[:: len(missing) // ENTRIES_MEASURED + 1]:
+            started = time.perf_counter()
+            sizes.append(self._encode(key, number))
+            seconds.append(time.perf_counter() - started)
+        # The two slowest also loaded the text encoder and the VAE.
+        return Cost(round(fmean(sizes) * len(missing)), fmean(sorted(seconds)[:-2] or seconds) * len(missing))
 
-    def encoding_cost(self, items: Iterable[int] | None = None) -> Cost:
-        """About what `encode` would add to the cache and how long it would take, from encoding a few."""
-        costs = [_measure(numbers, encode)[0] for _, numbers, encode in self._missing(items)]
-        return Cost(sum(cost.bytes for cost in costs), sum(cost.seconds for cost in costs))
-
-    def heaviest(self, items: Iterable[int]) -> int:
+    def heaviest(self, items: Collection[int]) -> int:
         """The largest of these items, and of equals the one with the longest caption."""
 
         def weight(number: int) -> tuple[int, int]:
@@ -182,14 +187,13 @@ class Dataset:
     def keys(self, number: int) -> tuple[str, str | None]:
         """For `read`: those of an item's example, and of its real latent if the run learns from one."""
         size, content, caption, *_ = self.items[number - 1]
-        example = _digest(self.version, caption, size, "" if self.config.task == "text" else content)
-        return example, _digest(self.version, size, content) if content and self.learns_images else None
+        example = _digest(caption, size, "" if self.config.task == "text" else content)
+        return example, _digest(size, content) if content and self.learns_images else None
 
     def read(self, key: str) -> Tensors:
-        try:
-            return load(self.cache[key])
-        except (ValueError, SafetensorError) as error:
-            raise FewStepError(f"{self.cache.path} is damaged. Delete it, and run again.") from error
+        if (tensors := self.cache.get(key)) is None:
+            raise FewStepError(f"An entry of {self.cache.folder} was removed or damaged. Run again to encode it.")
+        return tensors
 
     def inputs(self, number: int) -> tuple[str, Size, Tensors]:
         """What the teacher's graph is given for an item: its caption, its size and any pictures."""
@@ -225,7 +229,7 @@ class Dataset:
         if needs_text and not any(item.caption for item in self.items):
             raise FewStepError(f"data: no image in {data} has a caption. {self.findings.caption_advice}")
 
-    def _items_of(self, sample: Sample) -> list[Item]:
+    def _items_of(self, sample: Sample, inspected: dict[str, Any]) -> list[Item]:
         config = self.config
         shape, content, pictures = sample.shape or (1, 1), "", {}
         if sample.pictures:
@@ -234,7 +238,7 @@ class Dataset:
             for kind in companions:
                 if config.task in TASKS_THAT_NEED_FILES and kind not in pictures:
                     self.findings.problems.append(f"{name}: task {config.task} needs a .{kind}.png beside it")
-            seen = {kind: self._inspect(blob) for kind, blob in pictures.items()}
+            seen = {kind: self._inspect(blob, inspected) for kind, blob in pictures.items()}
             shape, content = seen["image"][1:], _digest(seen)
             if not sample.caption:
                 self.findings.uncaptioned.append(name)
@@ -245,66 +249,40 @@ class Dataset:
             sizes = [nearest_in_shape(shape, sizes)]
         return [Item(size, content, caption, bucket, pictures) for size in sizes] * sample.repeats
 
-    def _inspect(self, blob: Blob) -> tuple[str, int, int]:
-        """A digest of a picture's pixels, and its size. The cache keeps both, so that a file is decoded only once."""
+    def _inspect(self, blob: Blob, inspected: dict[str, Any]) -> tuple[str, int, int]:
+        """A digest of a picture's pixels, and its size. `inspected` keeps both, so a file is decoded only once."""
         with self.findings.blaming(blob.name):
             status = os.stat(blob.path)
             key = _digest(os.path.abspath(blob.path), blob.offset, status.st_size, status.st_mtime_ns, status.st_ctime)
-            if key in self.cache:
-                return tuple(json.loads(self.cache[key]))
-            found = _pixels(open_picture(blob))
-            self.cache[key] = json.dumps(found).encode()
-            return found
+            if key not in inspected:
+                inspected[key] = _pixels(open_picture(blob))
+            return tuple(inspected[key])
         return "", 1, 1
 
-    def _missing(self, items: Iterable[int] | None) -> Iterator[tuple[str, list[int], Callable[[int], int]]]:
-        """For examples and then images: one item for each entry that the cache lacks, and what encodes it."""
-        numbers = range(1, len(self) + 1) if items is None else sorted(items)
-        for place, (label, encode) in enumerate((("prompts", self._encode_example), ("images", self._encode_image))):
-            by_key = {self.keys(number)[place]: number for number in numbers}
-            if lacking := [number for key, number in by_key.items() if key and key not in self.cache]:
-                yield label, lacking, encode
-                self.cache.write()
+    def _missing(self, items: Collection[int]) -> list[tuple[str, int]]:
+        """Each key that the cache lacks, with an item that has it. Examples come first, so each encoder loads once."""
+        numbers = {self.keys(number)[place]: number for place in (0, 1) for number in sorted(items)}
+        return [(key, number) for key, number in numbers.items() if key and key not in self.cache]
 
-    def _encode_example(self, number: int) -> int:
+    def _encode(self, key: str, number: int) -> int:
+        """Returns the entry's size in bytes."""
         item = self.items[number - 1]
-        names = " and ".join([repr(item.caption[:200]), *(blob.name for blob in item.pictures.values())])
-        fault = f"The text encoder or the VAE gave NaN or infinite values for {names}. Use another file of theirs."
-        return self._store(self.keys(number)[0], self.encoder.encode_example(*self.inputs(number)), fault)
-
-    def _encode_image(self, number: int) -> int:
-        item = self.items[number - 1]
-        name = item.pictures["image"].name
-        fault = f"The VAE gave NaN or infinite values for {name}. Use another VAE, or remove the image."
-        return self._store(str(self.keys(number)[1]), self.encoder.encode_image(self._pictures(item)["image"]), fault)
+        if key == self.keys(number)[0]:
+            tensors = self.encoder.encode_example(*self.inputs(number))
+        else:
+            tensors = self.encoder.encode_image(self._pictures(item)["image"])
+        if not all(tensor.isfinite().all() for tensor in tensors.values()):
+            names = " and ".join([repr(item.caption[:200]), *(blob.name for blob in item.pictures.values())])
+            raise FewStepError(
+                f"The text encoder or the VAE gave NaN or infinite values for {names}. "
+                "Use another file of theirs, or remove that item."
+            )
+        return self.cache.write(key, tensors)
 
     def _pictures(self, item: Item) -> Tensors:
-        names = " or ".join(blob.name for blob in item.pictures.values())
-        changed = FewStepError(f"{names} changed or vanished after it was checked. Run again.")
-        try:
+        with suppress(*BAD_FILE):
             opened = {kind: open_picture(blob) for kind, blob in item.pictures.items()}
-        except BAD_FILE as error:
-            raise changed from error
-        if _digest({kind: _pixels(picture) for kind, picture in opened.items()}) != item.content:
-            raise changed
-        return task_pictures(opened, item.size, self.config.task, item.content)
-
-    def _store(self, key: str, tensors: Tensors, fault: str) -> int:
-        """Returns the entry's size in bytes."""
-        tensors = {name: tensor.detach().cpu().contiguous().clone() for name, tensor in tensors.items()}
-        if not all(tensor.isfinite().all() for tensor in tensors.values()):
-            raise FewStepError(fault)
-        self.cache[key] = entry = save(tensors)
-        return len(entry)
-
-
-def _measure(numbers: list[int], encode: Callable[[int], int]) -> tuple[Cost, list[int]]:
-    """Encodes a few items from all over the list. Returns what all will take, and the items that are left."""
-    few, size, seconds = numbers[:: len(numbers) // ENTRIES_MEASURED + 1], 0, []
-    for number in few:
-        started = time.perf_counter()
-        size += encode(number)
-        seconds.append(time.perf_counter() - started)
-    # The median, because the first also loads the encoder.
-    cost = Cost(size * len(numbers) // len(few), median_low(seconds) * len(numbers))
-    return cost, [number for number in numbers if number not in few]
+            if _digest({kind: _pixels(picture) for kind, picture in opened.items()}) == item.content:
+                return task_pictures(opened, item.size, self.config.task, item.content)
+        names = " or ".join(blob.name for blob in item.pictures.values())
+        raise FewStepError(f"{names} changed or vanished after it was checked. Run again.")

@@ -13,12 +13,14 @@ COMPANIONS = ("mask", "lowres", "control", "face")
 COMPANION_ENDINGS = {f".{kind}": kind for kind in COMPANIONS} | {"-masklabel": "mask", "-condlabel": "condlabel"}
 TABLE_NAMES = ("metadata.jsonl", "metadata.csv")
 SYSTEM_NAMES = {"thumbs.db", "ehthumbs.db", "desktop.ini", "__macosx", "@eadir", "$recycle.bin", "__pycache__"}
-# The system's own, and those that ai-toolkit makes inside a data set.
-FOREIGN_FOLDERS = {"lost+found", "system volume information", "_controls", "_latent_cache", "_t_e_cache"}
+CACHE_NAME = "encoded_data"
+# Our cache, the system's own folders, and those that ai-toolkit makes inside a data set.
+FOREIGN_FOLDERS = {CACHE_NAME, "lost+found", "system volume information", "_controls", "_latent_cache", "_t_e_cache"}
 RUN_MARKS = ("run.lock", "state.safetensors")
 RUN_OUTPUTS = re.compile(
     r"previews|snapshots|tensorboard|comparison\.png|report\.html|train\.log|run\.lock|cache\.sqlite.*|.*\.safetensors"
     r"|run_inputs|graph\.json|needs\.json|fewstep_files|(comparison|report|graph|needs)_fewstep.*"
+    r"|rollouts|report_cache|encoded_data|rounds\.json"
 )
 NOT_PROMPTS = re.compile(r"(readme|licen[cs]e|requirements)\b", re.IGNORECASE)
 

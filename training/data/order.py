@@ -1,6 +1,7 @@
 """Which items make up each batch."""
 
 from collections.abc import Sequence
+from functools import lru_cache
 
 import torch
 from torch import Tensor
@@ -14,18 +15,16 @@ class Order:
     def __init__(self, buckets: Sequence[Sequence[int]], batch_size: int, seed: int) -> None:
         self.buckets, self.batch_size, self.seed = buckets, batch_size, seed
         self.per_epoch = sum(-(-len(bucket) // batch_size) for bucket in buckets)
-        self._epochs: dict[int, Tensor] = {}
+        # Two are kept, because rollouts and real latents read the order at different speeds.
+        self._epoch = lru_cache(2)(self._shuffle)
 
     def items(self, draw: int) -> list[int]:
         epoch, place = divmod(draw, self.per_epoch)
-        if epoch not in self._epochs:
-            # Two are kept, because rollouts and real latents read the order at different speeds.
-            self._epochs = {**dict(list(self._epochs.items())[-1:]), epoch: self._shuffle(epoch)}
-        return self._epochs[epoch][place].tolist()
+        return self._epoch(epoch)[place].tolist()
 
     def items_read(self, draws: int) -> set[int]:
         """The items of the first `draws` draws."""
-        return set(self._shuffle(0)[:draws].flatten().tolist())
+        return set(self._epoch(0)[:draws].flatten().tolist())
 
     def _shuffle(self, epoch: int) -> Tensor:
         stream, batches = Stream("order", self.seed, epoch), []

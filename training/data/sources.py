@@ -46,7 +46,7 @@ class Scanner:
         """As `scan`, but a folder with no captioned image gives the prompts that it holds, if it holds any."""
         if not os.path.isdir(data):
             return self.scan(data)
-        trial, has_images = self._silent(), False
+        trial, has_images = Scanner(Findings(), self.paths.confine_to, self.paths.output), False
         for sample in trial.scan(data):
             if sample.caption or trial.findings.problems:
                 return self.scan(data)
@@ -56,9 +56,6 @@ class Scanner:
         if trial.findings.problems or (has_images and not any(trial._prompt_files(data, suffixes))):
             return self.scan(data)
         return self._prompt_files(data, suffixes)
-
-    def _silent(self) -> "Scanner":
-        return Scanner(Findings(), self.paths.confine_to, self.paths.output)
 
     def _prompt_files(self, data: Path, suffixes: tuple[str, ...]) -> Iterator[Sample]:
         for path in self.paths.files(data):
@@ -82,8 +79,7 @@ class Scanner:
             else:
                 for number, line in prompt_lines(decode(Blob.of_file(path).read(MAX_LIST_BYTES))):
                     with self.findings.blaming(f"{path}, line {number}"):
-                        yield from map(Sample, wildcards.add(line))
-            yield from map(Sample, wildcards.variants())
+                        yield from map(Sample, wildcards.expand(line))
 
     def _saved_prompts(self, path: Path) -> Iterator[Sample]:
         """Each prompt once for each size that it was drawn at, however many seeds were tried."""
@@ -123,7 +119,7 @@ class Scanner:
             listed |= {os.path.realpath(blob.path) for blob in sample.pictures.values()}
             holds_prompts = not sample.pictures
             yield sample
-        below = self._silent().paths.walk(table.parent, past_tables=True)
+        below = Paths(Findings(), self.paths.confine_to, self.paths.output).walk(table.parent, past_tables=True)
         images = [str(folder / name) for folder, files in below for name in files if names.is_image(name)]
         self.findings.skipped += [path for path in images if os.path.realpath(path) not in listed]
         if images and holds_prompts:
@@ -185,7 +181,7 @@ class Scanner:
 
     def _table(self, path: Path, wildcards: Wildcards) -> Iterator[Sample]:
         """A table of images if its first row has a file column, and of prompts if not."""
-        rows = tables.table_rows(path, self.findings)
+        rows = tables.table_rows(path, self.findings, keeps_footers=self.as_format_3)
         if not (first := next(rows, None)):
             return
         has_files, has_captions = bool(first[1].keys() & tables.FILE_COLUMNS), False
@@ -220,4 +216,4 @@ def _prompt_row(row: tables.TableRow, wildcards: Wildcards) -> list[Sample]:
             raise FewStepError(
                 f"{name} names an image. To train on images, give every row a file_name; for prompts, remove {name}"
             )
-    return [Sample(prompt) for caption in tables.captions_of(row) for prompt in wildcards.add(caption)]
+    return [Sample(prompt) for caption in tables.captions_of(row) for prompt in wildcards.expand(caption)]

@@ -3,6 +3,7 @@
 import csv
 import io
 import json
+import re
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -17,6 +18,10 @@ CAPTION_COLUMNS = ("text", "caption", "prompt", "texts", "captions", "prompts", 
 MAX_TITLE_LINES = 1000
 # In a table of one column, commas belong to the prompt.
 NO_SEPARATOR = "\x1f"
+# The code fence around a table that was pasted from a chat.
+FENCE = re.compile(r"\s*```\w*\s*")
+# A spreadsheet's row of sums, with its cells joined by spaces.
+TOTAL = re.compile(r"\s*(grand |sub)?totals?\b[\W\d]*(\d (prompts|images|rows|items)\W*)?", re.IGNORECASE)
 
 TableRow = dict[str, Any]
 Rows = Iterator[tuple[str, TableRow]]
@@ -57,19 +62,29 @@ def captions_of(row: TableRow) -> list[str]:
     return [caption for value in values if (caption := tidy(str(value)))]
 
 
-def table_rows(path: Path, findings: Findings) -> Rows:
-    """Each row, after the place that a message should name."""
-    with findings.blaming(path):
-        text = decode(Blob.of_file(path).read(MAX_LIST_BYTES))
-        if path.suffix.lower() in (".csv", ".tsv"):
-            yield from _csv_rows(path, list(io.StringIO(text, newline=None)), findings)
-            return
-        is_lines = path.suffix.lower() == ".jsonl"
-        for number, entry in enumerate(io.StringIO(text, newline=None) if is_lines else _json_entries(text), 1):
-            with findings.blaming(place := f"{path}, {'line' if is_lines else 'entry'} {number}"):
-                if not is_lines or entry.strip():
-                    value = parse_json(entry.strip()) if is_lines else entry
-                    yield place, {"prompt": value} if isinstance(value, str) else lower_keys(value)
+def table_rows(path: Path, findings: Findings, keeps_footers: bool) -> Rows:
+    """Each row, after the place that a message should name. Runs of formats 1 to 3 trained on footers too."""
+    text = decode(Blob.of_file(path).read(MAX_LIST_BYTES))
+    lines = ["\n" if FENCE.fullmatch(line) and not keeps_footers else line for line in io.StringIO(text, newline=None)]
+    if path.suffix.lower() == ".json":
+        for number, entry in enumerate(_json_entries("".join(lines)), 1):
+            with findings.blaming(place := f"{path}, entry {number}"):
+                yield place, _json_row(entry)
+    elif path.suffix.lower() == ".jsonl":
+        for number, line in enumerate(lines, 1):
+            with findings.blaming(place := f"{path}, line {number}"):
+                if line.strip():
+                    yield place, _json_row(parse_json(line.strip()))
+    else:
+        for place, row in _csv_rows(path, lines, findings):
+            if TOTAL.fullmatch(" ".join(row.values())) and not keeps_footers:
+                findings.skipped.append(place)
+            else:
+                yield place, row
+
+
+def _json_row(entry: Any) -> TableRow:
+    return {"prompt": entry} if isinstance(entry, str) else lower_keys(entry)
 
 
 def _json_entries(text: str) -> list[Any]:

@@ -6,7 +6,7 @@ import re
 from bisect import bisect_right
 from collections.abc import Iterator
 from fnmatch import fnmatch
-from itertools import accumulate, chain, starmap
+from itertools import accumulate
 from pathlib import Path
 
 from ...errors import FewStepError
@@ -89,35 +89,27 @@ class Wildcards:
         self.as_format_3 = as_format_3
         self.folders, self.paths = [folder for folder in folders if paths.allows(folder)], paths
         self._files: dict[str, Choice] = {}
-        self._templates: list[tuple[str, Joined]] = []
+        self._added = 0
 
-    def add(self, prompt: str) -> list[str]:
-        """Returns a prompt that has no choices. One that has waits for `variants`, which checks the limit first."""
+    def expand(self, prompt: str) -> list[str]:
+        """Every variant of the prompt, or a sample that depends on nothing but its text."""
         line = tidy(prompt)
         prompt = OPTIONS.split(line if self.as_format_3 else _without_webui_options(line))[0]
         if prompt != line and OPTIONS_NOTE not in self.paths.findings.notes:
             self.paths.findings.notes.append(OPTIONS_NOTE)
         template = self._parse(prompt, 0)
-        if template.count == 1:
-            return list(self._variants(prompt, template))
-        self._templates.append((prompt, template))
-        return []
-
-    def variants(self) -> Iterator[str]:
-        if sum(min(template.count, MAX_VARIANTS) - 1 for _, template in self._templates) > MAX_EXPANDED:
-            raise FewStepError(f"its wildcards give more than the limit of {MAX_EXPANDED:,} prompts. Use fewer lines")
-        return chain.from_iterable(starmap(self._variants, self._templates))
-
-    def _variants(self, prompt: str, template: Joined) -> Iterator[str]:
-        """Every one, or a sample that depends on nothing but the prompt."""
+        self._added += min(template.count, MAX_VARIANTS) - 1
+        if self._added > MAX_EXPANDED:
+            raise FewStepError(f"wildcards give more than the limit of {MAX_EXPANDED:,} prompts. Use fewer lines")
         numbers = set(range(template.count)) if template.count <= MAX_VARIANTS else set()
         width, draws = template.count.bit_length() // 8 + 8, 0
-        # Formats 1 to 3 did not draw again after drawing the same variant twice.
+        # Runs of formats 1 to 3 made a fixed number of draws, so a repeated variant left them with fewer prompts.
         while (draws if self.as_format_3 else len(numbers)) < min(template.count, MAX_VARIANTS):
             bits = hashlib.shake_128(f"{draws} {prompt}".encode()).digest(width)
             numbers.add(int.from_bytes(bits, "little") % template.count)
             draws += 1
-        return filter(None, dict.fromkeys(tidy(template.variant(number)) for number in sorted(numbers)))
+        variants = dict.fromkeys(tidy(template.variant(number)) for number in sorted(numbers))
+        return list(filter(None, variants))
 
     def _parse(self, prompt: str, depth: int) -> Joined:
         if tag := LORA_TAG.search(prompt):

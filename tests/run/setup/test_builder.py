@@ -131,21 +131,19 @@ def test_prompts_are_called_held_out_only_if_they_are(layout, make_training, tmp
     elif layout == "validation is data":
         keys["validation"] = str(data)
     training = make_training("sd3", **keys)
-    is_new = trained_captions(training).isdisjoint(training.data.prompts.captions(training.data.prompts.scored))
-    assert is_new == (layout in ("many prompts", "validation inside data"))
-    assert training.data.prompts.origin == (
-        "prompts that training never saw" if is_new else "prompts that were trained on"
-    )
+    prompts = training.data.prompts
+    is_new = trained_captions(training).isdisjoint(map(prompts.dataset.caption, prompts.judged))
+    assert is_new == prompts.are_held_out == (layout in ("many prompts", "validation inside data"))
 
 
 def test_the_prompts_that_train_steer_and_judge_are_three_sets_at_every_size(make_training, tmp_path):
     (tmp_path / "many.txt").write_text("\n".join(f"prompt {number}" for number in range(90)))
     training = make_training("sd3", data=str(tmp_path / "many.txt"), sizes=["32x48", "48x32"], resolution=None)
-    prompts = training.data.prompts
+    caption = training.data.dataset.caption
     sets = (
         trained_captions(training),
-        set(prompts.captions(training.data.validation)),
-        set(prompts.captions(prompts.scored)),
+        {caption(number) for batch in training.data.validation for number in batch},
+        set(map(caption, training.data.prompts.judged)),
     )
     assert list(map(len, sets)) == [75, 5, 10] and len(set.union(*sets)) == 90
 

@@ -1,13 +1,11 @@
 """The cache holds only sound encodings of what the run reads, and runs can share it."""
 
-import sqlite3
 from types import SimpleNamespace
 
 import pytest
 from checked_data import Encoder, checked
 from data_folders import picture, write_clean
 from fewstep.errors import FewStepError
-from fewstep.training.data import cache
 from fewstep.training.data.order import Order
 
 
@@ -18,7 +16,7 @@ def data(tmp_path):
 
 @pytest.fixture
 def path(tmp_path):
-    return tmp_path / "cache.sqlite"
+    return tmp_path / "cache"
 
 
 @pytest.fixture
@@ -27,13 +25,21 @@ def prompts(tmp_path):
     return tmp_path / "prompts.txt"
 
 
-def with_images(data, path=":memory:", encoder=None):
+def with_images(data, path=None, encoder=None):
     return checked(data, cache_at=path, encoder=encoder, method="flow")
+
+
+def everything(dataset):
+    return range(1, len(dataset) + 1)
+
+
+def encode_all(dataset):
+    dataset.encode(everything(dataset))
 
 
 def encode(data, path, version="v1"):
     """How many captions and pictures a new run encodes."""
-    with_images(data, path, encoder := Encoder(version)).encode()
+    encode_all(with_images(data, path, encoder := Encoder(version)))
     return encoder.calls["prompts"], encoder.calls["images"]
 
 
@@ -49,17 +55,21 @@ def test_the_cache_encodes_once_and_follows_changes(data, path):
     assert [encode(data, path), encode(data, path, "v2")] == [(1, 1), (3, 3)]
 
 
-def test_a_damaged_entry_is_named_and_deleting_the_file_cures_it(data, path):
-    dataset = with_images(data, path)
-    dataset.encode()
+def test_a_damaged_entry_is_named_and_the_next_run_encodes_it_again(data, path):
+    encode_all(dataset := with_images(data, path))
     sound = entries(dataset)
-    with sqlite3.connect(path) as db:
-        db.execute("UPDATE entries SET value = substr(value, 1, 20)")
-    with pytest.raises(FewStepError, match="cache.sqlite is damaged. Delete it"):
+    for file in (min(path.glob("*.cached")), path / "pictures.json"):
+        file.write_bytes(file.read_bytes()[:-3])
+    with pytest.raises(FewStepError, match="removed or damaged. Run again"):
         entries(dataset)
-    path.unlink()
-    assert encode(data, path) == (3, 3)
+    assert sum(encode(data, path)) == 1
     assert entries(with_images(data, path)) == sound
+
+
+def test_a_picture_is_decoded_only_for_the_first_check(data, path, monkeypatch):
+    expected = with_images(data, path).digest()
+    monkeypatch.setattr("fewstep.training.data.dataset.open_picture", lambda _: 1 / 0)
+    assert with_images(data, path).digest() == expected
 
 
 def test_a_nan_names_its_image_and_is_not_kept(data, path):
@@ -69,9 +79,9 @@ def test_a_nan_names_its_image_and_is_not_kept(data, path):
 
     picture(0).point(lambda _: 0).save(data / "1.png")
     with pytest.raises(FewStepError, match=r"VAE gave NaN .*1\.png"):
-        with_images(data, path, BadVae()).encode()
+        encode_all(with_images(data, path, BadVae()))
     dataset = with_images(data, path, encoder := Encoder())
-    dataset.encode()
+    encode_all(dataset)
     assert encoder.calls["prompts"] == 0
     assert all(dataset.read(dataset.keys(number)[1])["latent"].isfinite() for number in (1, 2, 3))
 
@@ -81,19 +91,12 @@ def test_an_image_that_changes_after_the_check_is_named(data, change):
     dataset = with_images(data)
     change(data / "1.png")
     with pytest.raises(FewStepError, match="1.png changed or vanished"):
-        dataset.encode()
+        encode_all(dataset)
 
 
-def test_a_run_holds_no_lock_while_it_encodes(data, path):
-    def other_run():
-        second.version += "+"
-        second.encode()
-
-    first, second = with_images(data, path, Encoder(before_each=other_run)), with_images(data, path)
-    second.cache.db.execute("PRAGMA busy_timeout = 0")
-    first.encode()
-    entries(first), other_run()
-    assert encode(data, path) == encode(data, path, second.version) == (0, 0)
+def test_two_runs_may_encode_into_one_cache_at_once(data, path):
+    encode_all(first := with_images(data, path, Encoder(before_each=lambda: encode(data, path))))
+    assert len(entries(first)) == 6 and encode(data, path) == (0, 0)
 
 
 @pytest.mark.parametrize("draws", [1, 8, 66, 500])
@@ -109,22 +112,23 @@ def test_only_what_the_run_reads_is_encoded(prompts, draws):
 
 def test_the_disk_that_it_takes_is_told_beforehand(prompts, path, caplog):
     dataset = checked(prompts, cache_at=path)
-    estimate, measured = dataset.encoding_cost().bytes, dataset.encoder.calls["prompts"]
+    estimate, measured = dataset.encoding_cost(everything(dataset)).bytes, dataset.encoder.calls["prompts"]
     assert measured <= 12
-    dataset.encode()
-    assert f"Encoding {200 - measured} prompts takes about {(200 - measured) / 10}MB" in caplog.text
-    assert path.stat().st_size == pytest.approx(estimate, rel=0.05)
-    assert dataset.encoding_cost() == (0, 0)
+    encode_all(dataset)
+    assert f"takes about {(200 - measured) / 10}MB" in caplog.text
+    assert sum(file.stat().st_size for file in path.iterdir()) == pytest.approx(estimate, rel=0.05)
+    assert dataset.encoding_cost(everything(dataset)) == (0, 0)
 
 
 def test_data_that_will_not_fit_is_refused_early(prompts, path, monkeypatch):
     monkeypatch.setattr("shutil.disk_usage", lambda _: SimpleNamespace(free=10**7))
     with pytest.raises(FewStepError, match="20.0MB, and the disk of .* has 10.0MB free"):
-        checked(prompts, cache_at=path, encoder=(encoder := Encoder())).encode()
+        encode_all(checked(prompts, cache_at=path, encoder=(encoder := Encoder())))
     assert encoder.calls["prompts"] <= 12
 
 
-def test_a_cache_that_names_a_file_is_refused(prompts, tmp_path):
-    with pytest.raises(FewStepError, match="cache: cannot use .*prompts.txt as a folder"):
-        cache.cache_file(checked(prompts, cache=str(prompts)).config)
-    assert cache.cache_file(checked(prompts, cache=str(tmp_path / "a/b")).config).parent.is_dir()
+def test_a_cache_that_names_a_file_is_refused(open_training, tmp_path):
+    with pytest.raises(FewStepError, match="cache: .*prompts.txt is a file"):
+        open_training(model="demo", cache=str(tmp_path / "prompts.txt"))
+    open_training(model="demo", cache=str(tmp_path / "a/b"))
+    assert any((tmp_path / "a/b/encoded_data").iterdir())

@@ -3,6 +3,7 @@
 import io
 import json
 import os
+import shutil
 import struct
 import tarfile
 import zlib
@@ -59,7 +60,7 @@ def test_a_messy_folder_trains_the_same_adapter(tmp_path, make_training):
         training.trainer.update()
         training.trainer.update()
         adapters.append({name: value.tolist() for name, value in load_file(exported(training, tmp_path)).items()})
-        (tmp_path / "cache.sqlite").unlink()
+        shutil.rmtree(tmp_path / "encoded_data")
     assert adapters[0] == adapters[1]
 
 

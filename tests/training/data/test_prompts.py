@@ -13,7 +13,7 @@ from data_folders import picture, write_clean
 from fewstep.errors import FewStepError
 from fewstep.training.data.dataset import Dataset
 from fewstep.training.data.saved_prompts import gather_prompts
-from fewstep.training.data.sources import DEFAULT_PROMPTS, Findings, Scanner
+from fewstep.training.data.sources import DEFAULT_PROMPTS
 from PIL import Image
 
 import nodes
@@ -36,6 +36,12 @@ def write(path, text):
         ("a.jsonl", "\n".join(json.dumps({"Text": prompt, "seed": 1}) for prompt in PROMPTS)),
         ("a.jsonl", "\n".join(map(json.dumps, PROMPTS))),
         ("a.json", json.dumps(PROMPTS)),
+        ("a.json", f"```json\n{json.dumps(PROMPTS)}\n```"),
+        ("a.jsonl", "\n".join(["```", *map(json.dumps, PROMPTS), "```"])),
+        ("a.csv", "\n".join(["```csv", "prompt", *PROMPTS, "```", ""])),
+        ("a.csv", "\n".join(["prompt", *PROMPTS, "Total: 3 prompts"])),
+        ("a.csv", "\n".join(["prompt;uses", *(f"{prompt};1" for prompt in PROMPTS), "TOTAL;3"])),
+        ("a.tsv", "\n".join(["id\tprompt", *(f"1\t{prompt}" for prompt in PROMPTS), "Grand total\t3"])),
         ("a.json", json.dumps({"prompts": PROMPTS})),
         ("a.csv", "Prompts\n" + "\n".join(PROMPTS)),
         ("a.txt", "a bag, red --n blurry --w 768\na coat --ar 2:3 --v 6\n" + PROMPTS[2]),
@@ -63,6 +69,14 @@ def test_a_table_of_prompts_is_its_plain_list(tmp_path, name, text):
 @pytest.mark.parametrize("rest", ["\tid", ""])
 def test_a_tsv_row_may_open_with_a_quote_mark(tmp_path, cell, rest):
     assert captions(write(tmp_path / "a.tsv", f"prompt{rest}\n{cell}{rest}\nbag{rest}")) == ['"OPEN" on a door', "bag"]
+
+
+def test_a_row_of_sums_is_named_as_skipped_and_an_older_run_keeps_it(tmp_path):
+    dataset = checked(path := write(tmp_path / "a.csv", "prompt\ntotal eclipse 2024\nTotal\n```"))
+    assert (captions_in(dataset), dataset.findings.skipped) == (["total eclipse 2024"], [f"{path}, line 3"])
+    older = Dataset(dataset.config.model_copy(update={"prompt_template": None}), tmp_path, Encoder())
+    older.check()
+    assert len(older) == 3
 
 
 def test_options_that_are_left_out_are_told(tmp_path):
@@ -143,7 +157,7 @@ def test_a_wildcard_just_over_the_limit_gives_the_limit_and_an_older_run_keeps_i
     write(tmp_path / "wildcards/things.txt", "\n".join(f"thing {number}" for number in range(1081)))
     path = write(tmp_path / "a.txt", '__things__\n--prompt "bag"')
     assert len(captions(path)) == 1001
-    older = Dataset(checked(path).config.model_copy(update={"prompt_template": None}), ":memory:", Encoder())
+    older = Dataset(checked(path).config.model_copy(update={"prompt_template": None}), tmp_path, Encoder())
     older.check()
     assert older.digest() == "640 items, 5aed6b96ad28cdfe"
 
@@ -175,11 +189,11 @@ def test_a_prompt_that_cannot_be_honoured_is_refused_by_line(tmp_path, line, mes
 
 
 @pytest.mark.parametrize(("name", "header"), [("a.txt", ""), ("a.csv", "prompt\n")])
-def test_wildcards_past_the_limit_are_refused_before_any_is_expanded(tmp_path, name, header):
-    path, findings = write(tmp_path / name, header + ("{a|b}" * 10 + "\n") * 1002), Findings()
-    assert next(Scanner(findings).scan(path), None) is None
-    with pytest.raises(FewStepError, match=f"{name}: .*limit of 1,000,000 prompts"):
-        findings.stop_on_problems()
+def test_wildcards_past_the_limit_are_refused(tmp_path, name, header, monkeypatch):
+    monkeypatch.setattr("fewstep.training.data.wildcards.MAX_EXPANDED", 2000)
+    assert len(checked(write(tmp_path / name, header + ("{a|b}" * 10 + "\n") * 2))) == 2000
+    with pytest.raises(FewStepError, match=f"{name}, line .*limit of 2,000 prompts"):
+        checked(write(tmp_path / name, header + ("{a|b}" * 10 + "\n") * 3))
 
 
 def test_captions_of_images_stay_literal(tmp_path):
