@@ -123,8 +123,8 @@ class Judge:
 
     def __init__(
         self, count: int, shown: int, networks: Mapping[str, Callable[[Tensor], Tensor]],
-        on_progress: Callable[[int, int], object], clip_score: ClipScore | None = None, store: TensorCache | None = None,
-        inspected: int = 0,
+        on_progress: Callable[[int, int], object], clip_score: ClipScore | None = None,
+        store: TensorCache | None = None, inspected: int = 0,
     ) -> None:  # fmt: skip
         self.count, self.shown, self.networks, self.clip_score, self.store = count, shown, networks, clip_score, store
         self.inspected = max(shown, inspected)
