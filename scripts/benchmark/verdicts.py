@@ -5,6 +5,7 @@ import tempfile
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from functools import cache
+from itertools import permutations
 from pathlib import Path
 from typing import Any
 
@@ -14,10 +15,10 @@ import torch
 from built_in import generator_of
 from fewstep.evaluation.faults import changes_between_seeds, named_faults
 from fewstep.evaluation.judge import ImageBatch, Judge, SamplerSetup, ScoredSetup
-from fewstep.evaluation.metrics import Dino, mean_of
-from fewstep.evaluation.verdict import verdict
-from fewstep.host.builtin import demo
-from fewstep.host.sampling.solvers import EULER
+from fewstep.evaluation.metrics import Dino, is_clearly_above, mean_of
+from fewstep.evaluation.score import Score
+from fewstep.host.sampling.drawing import ImageGenerator
+from fewstep.host.sampling.solvers import Solver
 from fewstep.tensor_cache import TensorCache
 from PIL import Image, ImageOps
 from torch import Tensor
@@ -33,6 +34,9 @@ VIDEOS = ["bikes.mp4", "bigbuckbunny.mp4", "vtest.avi", "Megamind.avi"]
 SEEDS, SIDE, STRIP, FRAMES, TRIALS = 4, 512, 1280, 17, 100
 # A student draws nearly its teacher's picture. Here it is moved by so many pixels, or frames.
 NUDGE_PIXELS, NUDGE_FRAMES = 32, 2
+# Stock samplers stand for adapters of graded quality, so the ranking's figures hold whichever adapters are shipped.
+CONTENDERS = {"euler": (3, 4, 8), "dpmpp_2m": (4,), "euler_ancestral": (4, 8)}
+RANKING_SEEDS, RANKING_COUNTS = 20, (32, 16, 8)
 
 
 def _grid(pixels: Tensor) -> Tensor:
@@ -64,8 +68,10 @@ def _flicker(pixels: Tensor) -> Tensor:
 
 
 @cache
-def _dino() -> Dino:
-    return Dino(torch.device("cpu"))
+def _dino(size: int = 224) -> Dino:
+    dino = Dino(torch.device("cpu"))
+    dino.size = size
+    return dino
 
 
 def _measured(clips: Sequence[Tensor], change: Callable[[Tensor], Tensor] = lambda pixels: pixels) -> ScoredSetup:
@@ -80,14 +86,16 @@ def _measured(clips: Sequence[Tensor], change: Callable[[Tensor], Tensor] = lamb
 
 
 def strip_of(path: Path) -> Tensor:
-    return torch.from_numpy(np.array(ImageOps.fit(Image.open(path).convert("RGB"), (STRIP, SIDE), Image.LANCZOS)))
+    strip = ImageOps.fit(Image.open(path).convert("RGB"), (STRIP, SIDE), Image.Resampling.LANCZOS)
+    return torch.from_numpy(np.array(strip))
 
 
 @cache
 def _vae() -> Any:
     from diffusers import AutoencoderKL
 
-    return AutoencoderKL.from_pretrained("stabilityai/sd-vae-ft-mse", torch_dtype=torch.bfloat16)
+    vae = AutoencoderKL.from_pretrained("stabilityai/sd-vae-ft-mse", torch_dtype=torch.bfloat16)
+    return vae.to(memory_format=torch.channels_last)
 
 
 @torch.no_grad()
@@ -156,34 +164,40 @@ def faults(_options: Options) -> str:
     return table(["Planted", "Named as", f"Of {TRIALS} trials on the same seeds", "On other seeds"], lines)
 
 
-def ranking(_options: Options) -> str:
-    """The prompts and adapters of demo_compare."""
-    kids: dict[str, list[float]] = {}
-    leaders: dict[int, list[list[str]]] = {32: [], 16: [], 8: []}
-    answers: dict[int, Counter[str]] = {count: Counter() for count in leaders}
-    dino = Dino(torch.device("cpu"))
-    for seed in range(20):
-        generator = generator_of("demo", ["sneaker", "bag", "coat", "dress"], 1000 * (seed + 1))
-        shortcut, flash = (demo.FOLDER / f"demo_{method}.safetensors" for method in ("shortcut", "flash"))
-        setups = [*generator.adapter(shortcut, [4], "Shortcut"), *generator.adapter(flash, [4], "Flash")]
-        with tempfile.TemporaryDirectory() as folder:
-            for count in leaders:
-                judge = Judge(count, 0, {"dino": dino}, lambda *_: None, store=TensorCache(Path(folder)))
-                found = judge.compare(generator.own(), lambda steps, g=generator: [g.solver(EULER, steps)], setups)
-                leaders[count].append([row.setup.name for row in found.leaders()])
-                answers[count][verdict(found, found.judged[0], "count").headline.rstrip(".")] += 1
-                for row in found.judged if count == 32 else ():
-                    kids.setdefault(row.setup.name, []).append(row.score.kid.value)
-    means = {name: mean_of(torch.tensor(values)) for name, values in kids.items()}
-    best = min(means, key=lambda name: means[name].value)
+def contenders(generator: ImageGenerator) -> list[SamplerSetup]:
+    return [
+        generator.solver(Solver(name, "simple"), steps, name) for name, counts in CONTENDERS.items() for steps in counts
+    ]
+
+
+def scores_on(seed: int) -> dict[int, dict[str, Score]]:
+    """By the number of pictures in a row, on the prompts of demo_compare."""
+    generator = generator_of("demo", ["sneaker", "bag", "coat", "dress"], 1000 * (seed + 1))
+    with tempfile.TemporaryDirectory() as folder:
+        judge = Judge(max(RANKING_COUNTS), 0, {"dino": _dino(56)}, lambda *_: None, store=TensorCache(Path(folder)))
+        own, setups = judge.measure(generator.own()), contenders(generator)
+        return {count: {str(it): judge.measure(it, own, count).score for it in setups} for count in RANKING_COUNTS}
+
+
+def ranking_table(seeds: Sequence[dict[int, dict[str, Score]]]) -> str:
+    """One row is clearly worse than another if its KID is higher over all the seeds, by a t-test."""
+    largest = [scores[max(RANKING_COUNTS)] for scores in seeds]
+    kids = {name: torch.tensor([row[name].kid for row in largest])[:, 0] for name in largest[0]}
+    pairs = [(a, b) for a, b in permutations(kids, 2) if is_clearly_above(mean_of(kids[b] - kids[a]), len(seeds))]
     lines = []
-    for count, found in leaders.items():
-        sure = Counter(names[0] for names in found if len(names) == 1)
-        said = "; ".join(f"{headline}: {times}" for headline, times in answers[count].most_common())
-        lines.append([count, sure[best], len(found) - sure.total(), sure.total() - sure[best], said])
-    header = ["Pictures", f"{best} is called best", "Too close to call", "Another is called best", "Shortcut's verdict"]
-    listed = ", ".join(f"{name} {mean:.2f}" for name, mean in means.items())
-    return f"{table(header, lines)}\n\nKID over all 20 seeds: {listed}."
+    for count in RANKING_COUNTS:
+        calls: Counter[str] = Counter()
+        for row in (scores[count] for scores in seeds):
+            calls["right"] += sum(row[better].beats(row[worse]) for better, worse in pairs)
+            calls["wrong"] += sum(row[worse].beats(row[better]) for better, worse in pairs)
+        lines.append([count, calls["right"], len(pairs) * len(seeds) - calls.total(), calls["wrong"]])
+    return table(
+        ["Pictures in a row", "The better is called best", "Too close to call", "The worse is called best"], lines
+    )
+
+
+def ranking(_options: Options) -> str:
+    return ranking_table([scores_on(seed) for seed in range(RANKING_SEEDS)])
 
 
 SECTIONS = {"faults": faults, "ranking": ranking}

@@ -13,7 +13,7 @@ from fewstep.errors import FewStepError
 from fewstep.host.builtin import cifar10, demo
 from fewstep.run.run import dry_run, train
 from fewstep.run.setup.checks import denoising_problem
-from fewstep.samplers.schedule import data_to_velocity, per_row
+from fewstep.samplers.schedule import Schedule, data_to_velocity, per_row
 from fewstep.training.config_file import build_config
 from fewstep.training.contract import Batch, TeacherPath
 from graphs import on_demo, saved_png
@@ -27,6 +27,7 @@ class GaussianTeacher:
     """The exact network for data of a given spread, with its output read as the right or the wrong type."""
 
     device, path = torch.device("cpu"), TeacherPath(torch.tensor([1.0, 0.0]))
+    schedule = Schedule(torch.tensor([0.0, 1.0]), is_flow=False)
 
     def __init__(self, spread, trained, read):
         self.spread, self.trained, self.read = spread, trained, read

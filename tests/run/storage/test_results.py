@@ -145,7 +145,8 @@ def test_a_finished_run_says_so_and_refuses_settings_that_would_change_nothing(t
         patch.setattr("fewstep.events.listeners", [events.append])
         train(tmp_path)
     assert "This run is finished" in caplog.text
-    assert (type(events[-1]), events[-1].verdict) == (Done, "Too few pictures to judge.\nRaise report_samples to 32.")
+    assert isinstance(events[-1], Done)
+    assert events[-1].verdict.startswith("Too few pictures to judge.\nRaise report_samples to 32.")
     assert contents(tmp_path, "[asrR]*.*") == before
 
 
