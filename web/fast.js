@@ -37,17 +37,30 @@ export async function switchToFast(pressed, { alone = false } = {}) {
   const { output: graph } = await originalPrompt();
   if (!graph[idOf(pressed)]) throw new Error("FewStep Train is muted or bypassed. Turn it on first.");
   const plain = settled(graph);
-  const chosen = new Map([[pressed, await adapterOf(runName(pressed), graph, idOf(pressed))]]);
+  const latest = async (node) => withChosenSteps(node, await adapterOf(runName(node), graph, idOf(node)));
+  const chosen = new Map([[pressed, await latest(pressed)]]);
   for (const [id, node] of trainNodes().filter(([id, node]) => !alone && node !== pressed && graph[id])) {
     const isTaken = [...chosen].some(([other, adapter]) => adapter && taughtPass(plain, idOf(other)) === taughtPass(plain, id));
     // A node with no adapter yet leaves its pass slow, which the summary says.
-    chosen.set(node, isTaken ? undefined : await adapterOf(runName(node), graph, id).catch(() => fastAdapter(node)));
+    chosen.set(node, isTaken ? undefined : await latest(node).catch(() => fastAdapter(node)));
   }
   const adapters = [...chosen].filter(([, adapter]) => adapter).map(([node, adapter]) => [idOf(node), adapter]);
   const { fast, summary, slow } = speedUp(graph, adapters);
   if (!fast.length) throw new Error([summary, ...slow].join("\n"));
   asOneEdit(() => chosen.forEach((adapter, node) => setAdapter(node, adapter)));
   await app.graphToPrompt();
+}
+
+// Under Fast, draws with another of the step counts that the adapter was trained for.
+export async function setFastSteps(node, steps) {
+  asOneEdit(() => setAdapter(node, { ...fastAdapter(node), steps }));
+  await app.graphToPrompt();
+}
+
+// A newer adapter of the same run keeps the step count that the user chose.
+function withChosenSteps(node, adapter) {
+  const { run, steps } = fastAdapter(node) ?? {};
+  return run === adapter.run && adapter.counts.includes(steps) ? { ...adapter, steps } : adapter;
 }
 
 export function switchToOriginal() {

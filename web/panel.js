@@ -4,7 +4,7 @@ import { check, gatherPrompts, saveConfig } from "./actions.js";
 import { chart } from "./chart.js";
 import { ask, askRun, button, element, goTo, idOf, nodeWithId, recordedJob, reportLink, runName, setValue, tell } from "./common.js";
 import { tellingFailure, viewURL } from "./common.js";
-import { fastAdapter, switchToFast, switchToOriginal } from "./fast.js";
+import { fastAdapter, setFastSteps, switchToFast, switchToOriginal } from "./fast.js";
 import { idleInputs, showsMore, toggleMore } from "./inputs.js";
 import { taughtPass } from "./passes.js";
 import { changesBetween, settled } from "./queued.js";
@@ -42,7 +42,9 @@ export class Panel {
     this.buttons.element.append(this.more);
     this.fast = button("Fast", "Draws this graph with the run's latest adapter", andDraw(switchToFast));
     this.original = button("Original", "Draws this graph as you made it", andDraw(switchToOriginal));
-    this.switch = element("div", { className: "switch", hidden: true }, this.fast, this.original);
+    const onchange = tellingFailure(andDraw(() => setFastSteps(node, Number(this.steps.value))));
+    this.steps = element("select", { ariaLabel: "Steps under Fast", onchange });
+    this.switch = element("div", { className: "switch", hidden: true }, this.steps, this.fast, this.original);
     this.picker = dataPicker(node);
     const status = element("div", { className: "status", tabIndex: 0 }, this.headline, this.rest);
     // Nodes 2.0 would zoom the canvas in place of scrolling.
@@ -92,6 +94,15 @@ export class Panel {
     this.draw();
   }
 
+  drawSteps({ counts = [], steps }) {
+    this.steps.hidden = counts.length < 2;
+    // Drawing it again would close the list while the user chooses.
+    const shown = JSON.stringify([counts, steps]);
+    if (this.drawnSteps === shown) return;
+    this.drawnSteps = shown;
+    this.steps.replaceChildren(...counts.map((count) => new Option(count === 1 ? "1 step" : `${count} steps`, count, false, count === steps)));
+  }
+
   draw() {
     const { node, run } = this;
     const adapter = !OFF_MODES.includes(node.mode) && fastAdapter(node);
@@ -106,6 +117,7 @@ export class Panel {
     this.switch.hidden = !(run.adapter || adapter);
     this.fast.ariaPressed = !!adapter;
     this.original.ariaPressed = !adapter;
+    this.drawSteps(adapter || {});
     const warnings = [...(adapter ? (this.report?.slow ?? []) : []), ...idleInputs(node)];
     if (this.changes.length) {
       const cure = "The run keeps the graph that it began with. To learn this one, choose a new output_name.";

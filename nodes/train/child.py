@@ -69,11 +69,11 @@ def run_child(
         raise FewStepError(end.cure, key=end.key, node=end.node)
     # A custom node can end the process with exit code 0, so success also needs the trainer's own word.
     if not was_stopped and (child.returncode or not end):
-        raise ended_early(log_path, child.returncode)
+        raise _ended_early(log_path, child.returncode)
     return None if child.returncode else end
 
 
-def ended_early(log: Path, code: int = 0) -> FewStepError:
+def _ended_early(log: Path, code: int) -> FewStepError:
     """For a child that did not say why it ended."""
     if -code == getattr(signal, "SIGKILL", None):
         cure = "Close other programs, or add swap space, then run again."

@@ -87,7 +87,7 @@ def _adapter(asked: Any) -> dict[str, Any]:
     learnt = [node for nodes in info.distilled.values() for node in nodes.split(", ")]
     skipped = record.job.box().get("skip", []) if record else []
     without = learnt + ([skipped] if isinstance(skipped, str) else skipped)
-    return {"name": name, "method": info.method, "steps": info.usual_steps, "without": without}
+    return dict(name=name, method=info.method, steps=info.usual_steps, counts=info.for_steps, without=without)
 
 
 def save_config(asked: Any) -> str:

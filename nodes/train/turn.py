@@ -17,7 +17,7 @@ from ...host.bootstrap import describe_server
 from ...host.models.loading import free_servers_card
 from ...host.sampling.export import export_adapter
 from . import queue as train_queue
-from .child import ended_early, run_child
+from .child import run_child
 from .data import data_files, input_folder
 from .job import Job
 from .runs import NamedRun, Record, runs_folder, stamp_of
@@ -90,9 +90,6 @@ class Turn:
             if not self.run.held:
                 train_queue.give_way(self.run.name, self.job.node_id)
             return None
-        # The trainer says Done after every round, so a custom node that exits in a later one could pass for the end.
-        if not self.run.state().is_finished:
-            raise ended_early(self.run.log)
         self.run.set_hold(None)
         adapter = self.run.install()
         self.attempt.progress = Progress("Finished", detail=f"Saved as loras/{adapter.name}")

@@ -233,6 +233,17 @@ def test_a_press_and_a_run_undo_in_one_step(page, server):
     assert np.array_equal(picture_of(server, run(page)), original) and distance(fast, original) > 0.5
 
 
+def test_fast_takes_any_trained_step_count_and_keeps_it_when_pressed_again(page, server):
+    load(page, ksampler(model=Node("CountCalls", model=DEMO), cfg=2.0, steps=16), "step counts")
+    add_train_node(page, "KSampler")
+    switch_to_fast(page)
+    page.get_by_label("Steps under Fast").select_option("2")
+    expect(page.locator(".fewstep-train .position")).to_contain_text("2 model calls in place of 32")
+    press(page, "Fast")
+    expect(page.get_by_role("button", name="Fast", exact=True)).to_be_enabled()
+    assert counted(page, server)[1] == 2
+
+
 def test_a_run_stays_in_view_with_its_buttons_when_its_node_is_deleted(page, server):
     load(page, SAMPLERS["KSampler"], "deleted")
     add_train_node(page, "KSampler")

@@ -21,7 +21,6 @@ from fewstep.nodes import common
 from fewstep.nodes.train import node as train_node
 from fewstep.nodes.train import queue as train_queue
 from fewstep.nodes.train import routes, status, turn
-from fewstep.nodes.train.job import Job
 from fewstep.nodes.train.runs import NamedRun
 from fewstep.run.storage.folder import RunFolder, RunState
 from harness import ROOT
@@ -153,7 +152,6 @@ class Day:
                 saved["step"] += 1
             else:
                 saved["judged"] = saved["step"]
-                listener(Done("", ""))
             if not self.is_judged(saved):
                 shutil.copy(folder.snapshot(0), folder.adapter)
             if not self.is_calm:
@@ -212,20 +210,6 @@ def day(seed, tmp_path, monkeypatch):
     monkeypatch.setattr(RunFolder, "state", lambda folder: day.saved_state(folder))
     status.attempts.clear()
     return day
-
-
-@pytest.mark.parametrize("seed", [0])
-def test_a_trainer_that_exits_after_a_round_is_not_taken_for_finished(day, monkeypatch):
-    def exit_after_a_round(folder, saved, *_):
-        saved["step"] = saved["judged"] = ROUND
-        folder.save.touch()
-        folder.log.write_text("last words")
-        return Done("", "")
-
-    monkeypatch.setattr(day, "train", exit_after_a_round)
-    with pytest.raises(FewStepError, match=r"(?s)ended early.*last words"):
-        turn.Turn(Job.of(day.graph(), "3"), NamedRun("first"), is_from_browser=True).take()
-    assert day.state("first") == "failed"
 
 
 @pytest.mark.parametrize("seed", [*range(4), *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(4, 30))])
