@@ -23,6 +23,8 @@ ENCODERS = ("text_encoder", "text_encoder_2", "text_encoder_3")
 # The inputs that pick a file, and ComfyUI's model folders that each one lists.
 PICKERS = dict.fromkeys(ENCODERS, ["text_encoders"]) | {"vae": ["vae"], "control": ["controlnet"]}
 PICKERS["model"] = ["checkpoints", "diffusion_models"]
+# A wired socket replaces these pickers.
+SOCKET_OF_PICKER = dict.fromkeys(ENCODERS, "teacher_clip") | {"model": "teacher", "vae": "teacher_vae"}
 # The inputs that are config keys of the same name, and the value, if any, at which a list of choices is unset.
 PLAIN_KEYS = ("method", "steps", "hours", "batch_size", "resolution", "task", "prompt_input", "prompt_template")
 UNSET = dict.fromkeys((*ENCODERS, "vae", "control", "init", "export"), NONE) | {"task": "text"}
@@ -132,21 +134,15 @@ class Job:
         return next((key for key in candidates if key in self.graph), typed)
 
     def _teacher_settings(self, scratch: Path) -> dict[str, Any]:
-        """A wired socket replaces its file pickers."""
-        settings: dict[str, Any] = {}
+        picked = [name for name in PICKERS if self.get(name) and not self.is_wired(SOCKET_OF_PICKER.get(name, ""))]
+        settings: dict[str, Any] = {name: self._picked(name) for name in picked}
+        if encoders := [settings.pop(name) for name in ENCODERS if name in settings]:
+            settings["text_encoder"] = encoders
         if self.is_wired("teacher"):
             (scratch / "workflow.json").write_text(json.dumps(self.graph))
             settings["workflow"] = str(scratch / "workflow.json")
         elif wired := [socket for socket in SOCKETS if self.is_wired(socket)]:
             raise FewStepError(f"{wired[0]} is wired, but teacher is not. Wire the MODEL too.")
-        else:
-            settings["model"] = self._picked("model")
-        if not self.is_wired("teacher_clip") and any(map(self.get, ENCODERS)):
-            settings["text_encoder"] = [self._picked(name) for name in ENCODERS if self.get(name)]
-        if self.get("vae") and not self.is_wired("teacher_vae"):
-            settings["vae"] = self._picked("vae")
-        if self.get("control"):
-            settings["control"] = self._picked("control")
         return settings
 
     def _picked(self, name: str) -> str:

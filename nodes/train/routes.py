@@ -16,6 +16,7 @@ from ...adapter_file import read_adapter_info
 from ...errors import FewStepError
 from ...host.sampling.adapters import adapter_path
 from ...run.storage.folder import free_path
+from ...run.storage.moving import recorded_settings
 from ...training.data.saved_prompts import gather_prompts
 from ..common import running_server
 from .data import data_choices
@@ -52,10 +53,6 @@ def _recorded_job(asked: Any) -> dict[str, Any] | None:
     return record.model_dump()["job"] if record else None
 
 
-def _saved_prompts(asked: Any) -> list[str]:
-    return gather_prompts(runs_folder().parent, asked["models"])
-
-
 def _report(asked: Any) -> web.Response:
     run = _run_of(asked)
     if not run.report.is_file():
@@ -83,11 +80,11 @@ def _adapter(asked: Any) -> dict[str, Any]:
     name = run.install().name if run.adapter.exists() and not wants_snapshot else run.keep_newest()
     if name is None or (info := read_adapter_info(adapter_path(name))) is None:
         raise FewStepError(f"{run.name} has no adapter yet. It gets one with its first training step.")
-    record = run.recorded()
-    learnt = [node for nodes in info.distilled.values() for node in nodes.split(", ")]
-    skipped = record.job.box().get("skip", []) if record else []
-    without = learnt + ([skipped] if isinstance(skipped, str) else skipped)
-    return dict(name=name, method=info.method, steps=info.usual_steps, counts=info.for_steps, without=without)
+    # Fast wires past the nodes that the adapter has learnt, and those that its teacher skipped.
+    without = [node for nodes in info.distilled.values() for node in nodes.split(", ")]
+    without += recorded_settings(run.path).get("skip", []) if run.needs.exists() else []
+    steps = {"steps": info.usual_steps, "counts": info.for_steps}
+    return {"name": name, "method": info.method, "without": without, **steps}
 
 
 def save_config(asked: Any) -> str:
@@ -138,7 +135,9 @@ def add_routes() -> None:
         server.routes.get("/fewstep/report")(_route(_report))
         server.routes.post("/fewstep/hold")(_route(_hold))
         server.routes.post("/fewstep/adapter")(_route(_adapter))
-        server.routes.post("/fewstep/prompts")(_route(_saved_prompts))
+        server.routes.post("/fewstep/prompts")(
+            _route(lambda asked: gather_prompts(runs_folder().parent, asked["models"]))
+        )
         server.routes.post("/fewstep/keep")(_route(lambda asked: keep_snapshot(asked.get("adapter"))))
         server.routes.post("/fewstep/config")(_route(save_config))
         server.add_on_prompt_handler(_keep_queued_snapshots)
