@@ -33,6 +33,8 @@ from .counter import CARD, Count, Counter
 from .meta_card import meta_card
 
 GIB, LAUNCH_SECONDS = 2**30, 12e-6
+# The end of the third round.
+COUNTED_UPDATES = 640
 SD15 = {key: value for key, value in SDXL.items() if key != "num_classes"} | {
     "channel_mult": [1, 2, 4, 4], "num_res_blocks": [2] * 4, "transformer_depth": [1] * 6 + [0] * 2,
     "transformer_depth_output": [1] * 9 + [0] * 3, "transformer_depth_middle": 1,
@@ -138,6 +140,7 @@ class CountedRehearsal(MemoryProbe):
         batch = self.copies(fit.images)
         objective = heaviest_objective(run.memory.split_net, settings, 0, batch, self.config.guidance)
         objective.backward(0, 0.0, Passes(fit.images))  # Makes the rollout, which the next finds in the pool.
+        # Every row of this pass meets the perceptual loss, so the figure is an upper bound.
         one_pass = self.count(lambda: objective.backward(0, 0.0, Passes(fit.images)))
         ones, rows = torch.ones(fit.teacher_images), self.copies(fit.teacher_images).conditions
         x = torch.zeros(len(rows), *batch.shape[1:], device=CARD)
@@ -193,7 +196,7 @@ def _rows(name: str, cards: tuple[Card, ...]) -> Iterator[list[str]]:
                 row = [NAMES[name], f"{card.gigabytes} GB, {card.name}", "fp8, " * fp8 + str(probe.run.memory.fit)]
                 if math.isfinite(peak):
                     seconds = probe.parts().seconds(card)
-                    row += [f"{peak / GIB:.1f} GiB", f"{seconds:.1f}", f"{seconds * probe.config.steps / 3600:.2f}"]
+                    row += [f"{peak / GIB:.1f} GiB", f"{seconds:.1f}", f"{seconds * COUNTED_UPDATES / 3600:.2f}"]
                 else:
                     row += ["does not fit", "", ""]
                 print(*row, sep=" | ", flush=True)

@@ -16,6 +16,8 @@ from built_in import parts_of, pictures
 from fewstep.adapter_file import EMBEDDING_PREFIX
 from fewstep.files import read_tensors, write_tensors
 from fewstep.host.builtin import demo
+from fewstep.host.builtin.cifar10_text import encode_prompts
+from fewstep.host.models.families import family_of
 from fewstep.host.sampling.solvers import EULER, Solver
 from fewstep.run.curve import read_points
 from fewstep.run.run import train
@@ -26,9 +28,11 @@ from fewstep.training.config_file import build_config
 from fewstep.training.objectives.distillation import Distillation
 from fewstep.training.rounds import FIRST_ROUND
 from PIL import Image
+from text_teacher.captions import SETTINGS
 
 from .common import OUTPUT
 from .lcm import LatentConsistency
+from .obedience import share_obeyed
 from .scoring import CONVERGED, TEST_PROMPTS, Scorer
 
 Result = dict[str, Any]
@@ -44,6 +48,7 @@ RIVALS = {
     TEXT: {4: Solver("dpmpp_2m", "sgm_uniform"), 8: Solver("dpmpp_2m", "karras")},
     "cifar10": {4: Solver("gradient_estimation", "beta", 14.0), 8: Solver("gradient_estimation", "karras", 30.0)},
 }
+TRIGGER, TRIGGERED_SUBJECT = "zorbix", "a red car"
 SWEPT_RATES = (1e-3, 3e-3, 9e-3)
 # Of each validation distance. SDXL's output in bf16 moves by about as much between two ways to batch it.
 ROUNDING_NOISE = 0.05
@@ -213,22 +218,65 @@ def _without_step_inputs(run: Run) -> None:
         weight.register_hook(torch.zeros_like)
 
 
+def write_graph(folder: Path, model: str, prompt: str, solver: Solver, steps: int, cfg: float) -> Path:
+    side = family_of(parts_of(model)[0]).resolution
+    text = {"class_type": "CLIPTextEncode", "inputs": {"clip": ["model", 1], "text": prompt}}
+    sampler = {"seed": 0, "steps": steps, "cfg": cfg, "sampler_name": solver.sampler, "scheduler": solver.scheduler}
+    sampler |= {"model": ["model", 0], "positive": ["text", 0], "negative": ["none", 0], "latent_image": ["empty", 0]}
+    graph = {
+        "model": {"class_type": "FewStepDemoLoader", "inputs": {} if model == "demo" else {"model": model}},
+        "text": text,
+        "none": text | {"inputs": {"clip": ["model", 1], "text": ""}},
+        "empty": {"class_type": "EmptyLatentImage", "inputs": {"width": side, "height": side, "batch_size": 1}},
+        "sampler": {"class_type": "KSampler", "inputs": sampler | {"denoise": 1.0}},
+        "decode": {"class_type": "VAEDecode", "inputs": {"samples": ["sampler", 0], "vae": ["model", 2]}},
+        "save": {"class_type": "SaveImage", "inputs": {"images": ["decode", 0], "filename_prefix": "study"}},
+    }
+    (path := folder / "graph.json").write_text(json.dumps(graph))
+    return path
+
+
+def write_trigger_lora(folder: Path) -> Path:
+    """In closed form: what sets the trigger's prompts apart from others is added to the prompt as its subject."""
+    prompts = (demo.FOLDER / "cifar10_text_prompts.txt").read_text("utf-8").splitlines()
+    plain, triggered = (encode_prompts([start + each for each in prompts]) for start in ("", f"{TRIGGER}, "))
+    vectors, is_triggered = torch.cat([plain, triggered]), torch.arange(2 * len(prompts)) >= len(prompts)
+    down = torch.linalg.solve(vectors.T @ vectors + torch.eye(vectors.shape[1]), vectors.T @ is_triggered.float())
+    subject = encode_prompts([TRIGGERED_SUBJECT])[0] - plain.mean(0)
+    up = parts_of(TEXT)[0].model.diffusion_model.prompt_in.weight @ subject
+    folder.mkdir(parents=True, exist_ok=True)
+    halves = {"lora_A": down[None], "lora_B": up[:, None]}
+    lora = {f"diffusion_model.prompt_in.{name}.weight": half.contiguous() for name, half in halves.items()}
+    write_tensors(path := folder / "my_subject.safetensors", lora, {})
+    return path
+
+
+def trigger(study: Study) -> Result:
+    """The first round of a run that is given only a graph, whose LoRA makes a made-up word draw one subject."""
+    lora, (solver, steps) = write_trigger_lora(study.folder), CONVERGED[TEXT]
+    graph = write_graph(study.folder, TEXT, f"{TRIGGER}, in a park", solver, steps, 5.0)
+    run = study.train("run", {"method": "shortcut", "workflow": str(graph), "loras": str(lora), "steps": FIRST_ROUND})
+    places, model = [place for group in SETTINGS.values() for place in group], with_lora(parts_of(TEXT)[0], lora)
+
+    def obeyed(start: str, is_student: bool) -> float:
+        generator = study.scorer(TEXT, patcher=model, prompts=tuple(start + place for place in places)).generator
+        setup = generator.adapter(run.adapter, [4], "Adapter")[0] if is_student else generator.solver(solver, steps)
+        zoom = generator.vae.zoom
+        return share_obeyed(
+            pictures(setup, 3 if study.quick else 2 * len(places))[:, ::zoom, ::zoom], [TRIGGERED_SUBJECT]
+        )
+
+    return {
+        "Teacher, with the trigger": obeyed(f"{TRIGGER}, ", False),
+        "Shortcut, with the trigger": obeyed(f"{TRIGGER}, ", True),
+        "Shortcut, without it": obeyed("", True),
+    }
+
+
 def fewer_steps(study: Study) -> Result:
     settings = FASHION | {"method": "shortcut", "for_steps": 8, "guidance": 2}
     eight = as_anothers(study.train("eight", settings, _without_step_inputs).adapter, "eight")
-    text = {"class_type": "CLIPTextEncode", "inputs": {"clip": ["model", 1], "text": "bag"}}
-    sampler = {"seed": 0, "steps": 8, "cfg": 1.0, "sampler_name": "euler", "scheduler": "simple", "denoise": 1.0}
-    sampler |= {"model": ["model", 0], "positive": ["text", 0], "negative": ["none", 0], "latent_image": ["empty", 0]}
-    graph = {
-        "model": {"class_type": "FewStepDemoLoader", "inputs": {}},
-        "text": text,
-        "none": text | {"inputs": {"clip": ["model", 1], "text": ""}},
-        "empty": {"class_type": "EmptyLatentImage", "inputs": {"width": 112, "height": 112, "batch_size": 1}},
-        "sampler": {"class_type": "KSampler", "inputs": sampler},
-        "decode": {"class_type": "VAEDecode", "inputs": {"samples": ["sampler", 0], "vae": ["model", 2]}},
-        "save": {"class_type": "SaveImage", "inputs": {"images": ["decode", 0], "filename_prefix": "eight"}},
-    }
-    (workflow := study.folder / "eight_steps.json").write_text(json.dumps(graph))
+    workflow = write_graph(study.folder, "demo", "bag", EULER, 8, 1.0)
     scorer = study.scorer("demo", guidance=1.0, patcher=with_lora(parts_of("demo")[0], eight), teacher=(EULER, 8))
     scores = {}
     for steps, asked in ((4, {}), (2, {"for_steps": 2})):
@@ -250,6 +298,7 @@ STUDIES: dict[str, Callable[[Study], Result]] = {
     "plain_flash": partial(trained, {"model": "cifar10", "method": "flash"}, (4, 8)),
     "plain_teacher": partial(teacher, "cifar10"),
     **{f"rates_{model}": partial(sweep, model) for model in SCORERS},
+    "trigger": trigger,
     "fashion": fashion,
     "repair": repair,
     "fewer_steps": fewer_steps,

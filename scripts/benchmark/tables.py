@@ -79,6 +79,10 @@ def rates(results: Results) -> str:
     return table(["Teacher", "Its own rate", "With rounding noise", *(f"`lr: {rate:g}`" for rate in SWEPT_RATES)], rows)
 
 
+def trigger(results: Results) -> str:
+    return table(["Pictures", "Show a car"], [[name, f"{share:.0%}"] for name, share in results["trigger"].items()])
+
+
 def fashion(results: Results) -> str:
     def cell(name: str, score: Score | None) -> str:
         if not score:
@@ -115,7 +119,7 @@ def picture(results: Results) -> None:
 
 
 def publish(results: Results) -> None:
-    for section in (headline, rounds, slider, unguided, rates, fashion, repair, fewer_steps):
+    for section in (headline, rounds, slider, unguided, rates, trigger, fashion, repair, fewer_steps):
         try:
             rewrite(section.__name__, section(results))
         except KeyError as missing:
