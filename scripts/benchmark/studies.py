@@ -45,7 +45,7 @@ SCORERS = {
 }
 # By steps: the best of a search over ComfyUI's samplers, schedulers and first sigmas, on other seeds and prompts.
 RIVALS = {
-    TEXT: {4: Solver("dpmpp_2m", "sgm_uniform"), 8: Solver("dpmpp_2m", "karras")},
+    TEXT: {4: Solver("deis", "beta"), 8: Solver("deis", "beta")},
     "cifar10": {4: Solver("gradient_estimation", "beta", 14.0), 8: Solver("gradient_estimation", "karras", 30.0)},
 }
 TRIGGER, TRIGGERED_SUBJECT = "zorbix", "a red car"
