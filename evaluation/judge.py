@@ -107,8 +107,8 @@ class Comparison:
 
     def table(self) -> dict[str, dict[str, object]]:
         def figures(row: ScoredSetup) -> dict[str, object]:
-            values = {"likeness": row.score.likeness, "look": row.score.look, "faults": row.score.faults}
-            values |= {"speed": self.speed(row), "seconds": row.seconds}
+            values: dict[str, object] = {"likeness": row.score.likeness, "look": row.score.look}
+            values |= {"faults": row.score.faults, "speed": self.speed(row), "seconds": row.seconds}
             values |= {"kid": row.score.kid, "clip_score": row.clip_score}
             return {name: value for name, value in values.items() if value is not None}
 

@@ -39,7 +39,10 @@ class Turn:
         with tempfile.TemporaryDirectory() as folder:
             self.scratch = Path(folder).resolve()
             try:
-                return self._check() if self.attempt.is_check else self._go_on()
+                if not self.attempt.is_check:
+                    return self._go_on()
+                self._check()
+                return None
             except models.InterruptProcessingException:
                 if not self.attempt.is_check:
                     with suppress(FewStepError):  # On a full disk it shows as interrupted.

@@ -35,6 +35,7 @@ from ...training.trainer import Trainer
 from ...training.validation import build_validation
 from ..memory.manager import MemoryManager
 from ..memory.probe import MemoryProbe
+from ..storage.folder import RunFolder
 from ..storage.saves import identity_of, require_same, resume
 from .blame import naming_the_node
 from .checks import require_sound, stock_picture
@@ -134,7 +135,7 @@ def open_run(
 
             collate, memory = Collator(plan, net, dataset), MemoryManager(net, config, plan.user_set_keys)
             batches = lru_cache(2)(lambda step: collate(data.order.items(0 if is_trial else step)))
-            held_out, rollouts = _rollout_caches(folder / "rollouts", identity, data)
+            held_out, rollouts = _rollout_caches(RunFolder(folder).rollouts, identity, data)
             steering = lru_cache(1)(lambda number: collate(data.validation[number]))
             validation = build_validation(memory.split_net, config, steering, plan.usual_guidance, held_out)
             student = net.trainable("student")

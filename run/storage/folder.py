@@ -81,6 +81,7 @@ class RunFolder:
         self.log, self.tensorboard = path / "train.log", path / "tensorboard"
         self.inputs = path / "run_inputs"
         """Copies of its lists of prompts, and the place for its data on another machine."""
+        self.rollouts = path / "rollouts"
         self.report_cache = path / "report_cache"
         """What the reports have drawn and measured, so that a later one draws only the new adapter."""
         self.hold = path / "hold"

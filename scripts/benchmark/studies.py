@@ -68,7 +68,9 @@ class Study:
         return OUTPUT / ("quick" if self.quick else "studies") / self.name
 
     def scorer(self, model: str, **changes: Any) -> Scorer:
-        return replace(SCORERS[model], **changes | ({"count": 10 if model == "demo" else 3} if self.quick else {}))
+        if self.quick:
+            changes["count"] = 10 if model == "demo" else 3
+        return replace(SCORERS[model], **changes)
 
     def counts(self, *counts: int) -> tuple[int, ...]:
         return counts[:1] if self.quick else counts

@@ -25,7 +25,8 @@ def _embeddings(labels: Sequence[Label]) -> Tensor:
     chance = random.Random(0)
 
     def shortened(label: Label) -> Label:
-        return label._replace(**{part: None for part in ("colour", "setting") if chance.random() < OMITTED_SHARE})
+        colour, setting = (None if chance.random() < OMITTED_SHARE else part for part in (label.colour, label.setting))
+        return Label(label.subject, colour, setting)
 
     captions = [caption(shortened(label), chance) for label in labels for _ in range(CAPTIONS_PER_PICTURE)]
     distinct = sorted(set(captions))
