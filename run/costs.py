@@ -156,10 +156,13 @@ def announce_costs(costs: Costs) -> None:
     steps, device = costs.last_step(), costs.device
     first = min(costs.round_ends(steps), default=steps)
     parts = costs.until(steps)
-    log.info("Estimated time: %s to the adapter and verdict of step %d.", _clock(costs.until(first).values()), first)
-    log.info("  %s at most, to step %d:", _clock(parts.values()), steps)
     listed = ", ".join(f"{name} {_clock([seconds])}" for name, seconds in parts.items())
-    log.info("  %s. An update takes %.2f s.", listed, costs.seconds["updates"].per_update)
+    lines = [
+        f"Estimated time: {_clock(costs.until(first).values())} to the adapter and verdict of step {first}.",
+        f"  {_clock(parts.values())} at most, to step {steps}:",
+        f"  {listed}. An update takes {costs.seconds['updates'].per_update:.2f} s.",
+    ]
+    log.info("%s", "\n".join(lines))
     sizes = (costs.encoded_bytes + costs.saved_bytes, costs.encoded_bytes, costs.saved_bytes)
     amounts = (tqdm.format_sizeof(size, "B") for size in sizes)
     log.info("Disk: %s (%s for the encoded data, %s for saves and adapters)", *amounts)

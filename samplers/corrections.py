@@ -31,11 +31,12 @@ class Corrections:
         return torch.tensor(self.values)[self.entry(positions[:-1], positions[1:])] * (sizes > 0)[:, None]
 
 
-def corrected(data: Tensor, before: Tensor | None, values: Tensor) -> Tensor:
+def corrected(data: Tensor, before: Tensor | None, values: Tensor, kept: Tensor | float = 0.0) -> Tensor:
     """The gain restores the contrast that a call at a lowered sigma lacks, so that the LoRA need not learn it.
 
     The history leans away from the data that the step `before` pointed at, as a second-order solver does.
+    `kept` is the part of `data` that a mask took from the latent, which gets no gain.
     """
     gain, history = (per_row(column, data) for column in values.unbind(-1))
-    data = (1 + gain) * data
+    data = (1 + gain) * data - gain * kept
     return data if before is None else data + history * (data - before)

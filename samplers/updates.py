@@ -11,13 +11,15 @@ from .schedule import add_noise
 Predict = Callable[[Tensor, Tensor, Tensor], Tensor]
 
 
-def sample_shortcut(predict: Predict, x: Tensor, levels: Tensor, corrections: Tensor | None = None) -> Tensor:
+def sample_shortcut(
+    predict: Predict, x: Tensor, levels: Tensor, corrections: Tensor | None = None, kept: Tensor | float = 0.0
+) -> Tensor:
     """One jump per step, x - d g with g = (x - data) / s. For a model that ignores the jump, this is Euler."""
     data = None
     for step, (level, next_level) in enumerate(pairwise(levels)):
         before, data = data, predict(x, level, next_level)
         if corrections is not None:
-            data = corrected(data, before, corrections[step])
+            data = corrected(data, before, corrections[step], kept)
         x = data + float(next_level / level) * (x - data)
     return x
 

@@ -67,6 +67,9 @@ class Denoiser(Protocol):
     def start(self, noise: Tensor, conditions: Sequence[Any]) -> Tensor:
         """Where the user's sampler starts, at the path's first level: pure noise, or the rows' latents with noise."""
 
+    def kept_by_mask(self, conditions: Sequence[Any]) -> Tensor:
+        """The part of each row's predictions that comes from its latent. It is zero without a mask."""
+
     def roll_out(
         self, noise: Tensor, conditions: Sequence[Any], guidance: float, steps: int, seed: int = 0
     ) -> Trajectory:

@@ -42,4 +42,5 @@ def generate(
     levels, x = net.schedule.level(positions).float(), net.start(noise, conditions)
     if who == "flash":
         return sample_flash(predict, x, levels, ImageNoise(noise, seed), net.schedule.noise_scale)
-    return sample_shortcut(predict, x, levels, corrections.of_steps(net.schedule, levels) if corrections else None)
+    values = corrections.of_steps(net.schedule, levels) if corrections else None
+    return sample_shortcut(predict, x, levels, values, net.kept_by_mask(conditions))

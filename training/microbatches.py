@@ -68,6 +68,9 @@ class SplitDenoiser:
     def start(self, noise: Tensor, conditions: Sequence[Any]) -> Tensor:
         return self.whole.start(noise, _unmarked(conditions))
 
+    def kept_by_mask(self, conditions: Sequence[Any]) -> Tensor:
+        return self.whole.kept_by_mask(_unmarked(conditions))
+
     def roll_out(
         self, noise: Tensor, conditions: Sequence[Any], guidance: float, steps: int, seed: int = 0
     ) -> Trajectory:

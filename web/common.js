@@ -91,6 +91,12 @@ export const trainNodes = () => [...allNodes()].filter(([, node]) => node.type =
 
 export const runName = (node) => widget(node, "output_name").value;
 
+// After an undo or a change of tab, Nodes 2.0 of ComfyUI v0.3.75 still shows the element of the last node with this id.
+export function replaceStale(node, own) {
+  if (own.isConnected || node.graph !== app.canvas.graph) return;
+  document.querySelector(`[data-node-id="${CSS.escape(node.id)}"] [class="${own.className}"]`)?.replaceWith(own);
+}
+
 // One step of the workflow's undo history.
 export function asOneEdit(edit) {
   app.canvas.emitBeforeChange();

@@ -1,13 +1,15 @@
 // Shows FewStep Compare's ranking. It is the node's own output, so ComfyUI keeps it with the workflow's tab and its cache.
 import { api } from "../../scripts/api.js";
 import { app } from "../../scripts/app.js";
-import { allNodes, element, nodeWithId } from "./common.js";
+import { allNodes, element, nodeWithId, replaceStale } from "./common.js";
 
 const STYLE = "min-height: 120px; contain: size; overflow-y: auto; white-space: pre-wrap; user-select: text";
 const texts = new WeakMap();
 
 function show(node, output) {
-  if (texts.has(node)) texts.get(node).textContent = output?.text?.join("\n") ?? "";
+  if (!texts.has(node)) return;
+  texts.get(node).textContent = output?.text?.join("\n") ?? "";
+  replaceStale(node, texts.get(node));
 }
 
 app.registerExtension({
@@ -27,6 +29,9 @@ app.registerExtension({
     const options = { serialize: false, hideOnZoom: false, getMinHeight: () => 160 };
     node.addDOMWidget("ranking", "fewstep_ranking", texts.get(node), options).serialize = false;
     node.onExecuted = (output) => show(node, output);
+  },
+  afterConfigureGraph() {
+    for (const [id, node] of allNodes()) show(node, app.nodeOutputs[id]);
   },
   onNodeOutputsUpdated(outputs) {
     if (Object.keys(outputs).length) for (const [id, node] of allNodes()) show(node, outputs[id]);

@@ -1,4 +1,5 @@
 // Which of the train node's inputs show. Hidden ones keep their values and their places in a saved workflow.
+import { app } from "../../scripts/app.js";
 import { asOneEdit, widget } from "./common.js";
 
 const BASIC = ["output_name", "prompts", "hours", "status"];
@@ -53,10 +54,10 @@ export function addLayOut(node) {
       else delete each.computeSize;
     }
     if (!changed.length && !fits) return;
-    // Nodes 2.0 reads the options again only when the list changes.
-    node.widgets.push(...node.widgets.splice(0));
     const [width, height] = node.computeSize();
     node.setSize([Math.max(width, node.size[0]), fits ? height + ROOM_FOR_PROMPTS : Math.max(height, node.size[1])]);
     node.setDirtyCanvas(true, true);
+    // Nodes 2.0 draws a copy of the widgets, which it takes when it hears that the node was added.
+    if (LiteGraph.vueNodesMode && !app.configuringGraph) node.graph?.onNodeAdded?.(node);
   };
 }

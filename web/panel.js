@@ -3,7 +3,7 @@ import { app } from "../../scripts/app.js";
 import { check, gatherPrompts, saveConfig } from "./actions.js";
 import { chart } from "./chart.js";
 import { ask, askRun, button, element, goTo, idOf, nodeWithId, recordedJob, reportLink, runName, setValue, tell } from "./common.js";
-import { tellingFailure, viewURL } from "./common.js";
+import { replaceStale, tellingFailure, viewURL } from "./common.js";
 import { fastAdapter, setFastSteps, switchToFast, switchToOriginal } from "./fast.js";
 import { idleInputs, showsMore, toggleMore } from "./inputs.js";
 import { taughtPass } from "./passes.js";
@@ -50,11 +50,11 @@ export class Panel {
     // Nodes 2.0 would zoom the canvas in place of scrolling.
     status.dataset.captureWheel = "true";
     status.onpointerenter = () => document.activeElement?.matches("input, textarea, select") || status.focus({ preventScroll: true });
-    const panel = element("div", { className: "fewstep fewstep-train" }, this.picker, this.switch, this.buttons.element, status);
+    this.element = element("div", { className: "fewstep fewstep-train" }, this.picker, this.switch, this.buttons.element, status);
     // A click must not select this node, since a button may have selected another.
     const options = { serialize: false, selectOn: [], getMinHeight: () => HEIGHT };
     // The option keeps it out of the queued graph, and the property out of the saved workflow.
-    node.addDOMWidget("status", "fewstep_status", panel, options).serialize = false;
+    node.addDOMWidget("status", "fewstep_status", this.element, options).serialize = false;
   }
 
   // A failure belongs to the node that asked, which may not be the one whose run it is.
@@ -105,6 +105,7 @@ export class Panel {
 
   draw() {
     const { node, run } = this;
+    replaceStale(node, this.element);
     const adapter = !OFF_MODES.includes(node.mode) && fastAdapter(node);
     this.headline.className = `headline ${run.state}`;
     // While it trains, the detail is its losses, which change too fast to read and would move the pictures.

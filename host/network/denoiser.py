@@ -116,6 +116,10 @@ class ComfyDenoiser:
         x = self.model.model_sampling.noise_scaling(sigma, noise * first.example.adds_noise, latents, is_top)
         return x / float(self.schedule.input_scale(level))
 
+    def kept_by_mask(self, conditions: Sequence[Row]) -> Tensor:
+        parts = [row.latent * (0 if row.mask is None else 1 - row.mask) for row in conditions]
+        return to_device(torch.cat(parts), self.device)
+
     def roll_out(
         self, noise: Tensor, conditions: Sequence[Row], guidance: float, steps: int, seed: int = 0
     ) -> Trajectory:

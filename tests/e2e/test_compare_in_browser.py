@@ -4,11 +4,17 @@ import json
 import uuid
 
 import pytest
-from browser import run, type_in
+from browser import front_end, run, type_in
 from harness import ROOT
 from playwright.sync_api import expect
 
 pytestmark = pytest.mark.slow
+
+
+@pytest.fixture(params=[False, True], ids=["canvas", "nodes_2"])
+def page(request, server):
+    with front_end(server, request.param) as opened:
+        yield opened
 
 
 def test_its_text_survives_a_change_of_tab_and_the_cache_but_not_a_failure(page, server):

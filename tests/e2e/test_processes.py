@@ -67,6 +67,7 @@ def torchrun(count, *jobs):
     launcher = ["-m", "torch.distributed.run", f"--nproc-per-node={count}", "--master-addr=127.0.0.1"]
     script = [ROOT / "tests/helpers/watch_processes.py", json.dumps(jobs), "--comfyui", COMFYUI]
     environment = os.environ | {"GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"}
+    environment["PYTHONPATH"] = os.pathsep.join(sys.path)
     subprocess.run(
         [sys.executable, *launcher, f"--master-port={port}", *script], env=environment, timeout=900, check=True
     )

@@ -222,6 +222,8 @@ def test_the_menu_makes_the_training_template_fast_and_leaves_its_wired_student(
 
 def test_a_press_and_a_run_undo_in_one_step(page, server):
     load(page, SAMPLERS["KSampler"], "undo")
+    # ComfyUI grows a small node when it first shows a picture, which is an undo step of its own.
+    page.evaluate("['KSampler', 'SaveImage'].forEach(type => app.graph.findNodesByType(type)[0].setSize([300, 500]))")
     add_train_node(page, "KSampler")
     original = picture_of(server, run(page))
     switch_to_fast(page)

@@ -39,6 +39,9 @@ class Gaussians:
 
         self.path = TeacherPath(schedule.level(torch.linspace(*span, 33)))
 
+    def kept_by_mask(self, conditions):
+        return torch.zeros(len(conditions), 1, 1, 1, device=self.device)
+
     def start(self, noise, conditions):
         top = self.path.levels[:1]
         return pure_noise(noise, top) if top > 0.93 else self.exact_state(noise, top)

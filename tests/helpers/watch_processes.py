@@ -5,7 +5,6 @@ import os
 import signal
 import sys
 
-import conftest  # noqa: F401  (puts scripts/ on the path)
 import torch
 from pack import load_pack
 

@@ -105,9 +105,10 @@ class RolloutJumps:
         arriving = (rollout.at(earlier) - x) / per_row((earlier - level).clamp(min=1e-6), x)
         before, entries = velocity_to_data(x, arriving, level), self.corrections.table.entry(steps.start, steps.stop)
         applies = to_device(torch.stack([size > 0, (size > 0) & (earlier > level)], 1), net.device)
+        kept = net.kept_by_mask(rollout.conditions)
 
         def correct(data: Tensor, rows: slice) -> Tensor:
-            return corrected(data, before[rows], self.corrections.values(entries[rows]) * applies[rows])
+            return corrected(data, before[rows], self.corrections.values(entries[rows]) * applies[rows], kept[rows])
 
         # A run for one step spends DMD on the counts that need it.
         matched = (size == level) & ((steps.count <= FEWEST_STEPS) | (1 not in self.settings.counts))
