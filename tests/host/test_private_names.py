@@ -1,6 +1,7 @@
 """The internals of torch and ComfyUI that the pack relies on. Setting one that has moved would raise nothing."""
 
 import ast
+import re
 
 import comfy.model_management
 import comfy.sd
@@ -23,7 +24,7 @@ def test_each_private_name_is_used_in_one_place():
         if isinstance(node, ast.Attribute) and node.attr.startswith("_") and not node.attr.endswith("__")
         if node.attr not in ("_replace", "_asdict", "_fields")  # A named tuple's, which are public.
         if ast.unparse(node.value) not in ("self", "other", "cls", "os")
-        and f"def {node.attr}(" not in file.read_text("utf-8")
+        and not re.search(rf"def {node.attr}\(|\n    {node.attr}: ", file.read_text("utf-8"))
     ]
     assert {use for use in uses if use[0] != "torch_internals.py"} == {
         ("blocks.py", "_version"),

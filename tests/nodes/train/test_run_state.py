@@ -135,7 +135,7 @@ class Day:
         assert "steps" in settings or saved["steps"] in (0, 20), "A node with no length changed a run's"
         self.number += 1
         with folder.writing(folder.needs) as path:
-            path.write_text("x" * self.number)
+            path.write_text(json.dumps({"settings": {}}) + " " * self.number)
         self.saves[name], self.training = saved | {"steps": steps}, name
         try:
             return self.train(folder, self.saves[name], listener, must_stop)
