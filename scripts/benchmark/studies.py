@@ -179,14 +179,14 @@ def as_lcm(run: Run) -> None:
 
 
 def fashion(study: Study) -> Result:
-    shortcut = study.train(
-        "shortcut", {"model": "demo", "method": "shortcut", "saturation": 0, "for_steps": [2, 3, 4, 8]}
-    )
+    shortcut = study.train("shortcut", FASHION | {"method": "shortcut", "for_steps": [2, 3, 4, 8]})
+    narrow = study.train("narrow", FASHION | {"method": "shortcut"})
     flash, usual = study.train("flash", FASHION | {"method": "flash"}), study.scorer("demo")
     counts = study.counts(2, 4, 8, 16)
     rows = {"Teacher, Euler with CFG": {str(n): usual.score(usual.generator.solver(EULER, n)) for n in counts}}
     for scale in (1.0, 2.0, 4.0):
         rows[f"Shortcut, guidance {scale:g}"] = study.scorer("demo", guidance=scale).adapter(shortcut.adapter, counts)
+    rows["Shortcut, `for_steps: [4, 8]`"] = usual.adapter(narrow.adapter, study.counts(4, 8, 16))
     return rows | {"Flash": usual.adapter(flash.adapter, study.counts(4, 8, 16))}
 
 

@@ -198,7 +198,7 @@ def test_a_rate_that_ruins_the_run_leaves_only_good_adapters_and_its_cure_goes_o
     cure = float(re.search("below ([0-9.]+[0-9])", str(failure.value))[1])
     shutil.copytree(tmp_path / "run", tmp_path / "found")
     for name, lr in (("run", 0.99 * cure), ("found", None)):
-        assert train(tmp_path / name, steps=saved_step(tmp_path / name) + 12, lr=lr, teacher_steps=12)
+        assert train(tmp_path / name, steps=saved_step(tmp_path / name) + 40, lr=lr, teacher_steps=12)
         assert distance(tmp_path / name / "adapter.safetensors") < start
 
 
