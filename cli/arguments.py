@@ -44,7 +44,7 @@ def build_parser() -> argparse.ArgumentParser:
     evaluate.add_argument("--count", type=_count(4, 100_000), default=2000, help="images per figure")
     for command in (sample, evaluate):
         teacher = command.add_mutually_exclusive_group()
-        teacher.add_argument("--model", help="a checkpoint or diffusion model file, or a built-in model (default: demo)")
+        teacher.add_argument("--model", help="a checkpoint, a diffusion model or a built-in model (default: demo)")
         teacher.add_argument("--workflow", help="a PNG that ComfyUI saved, or a workflow in API format")
         command.add_argument("--sampler", help="the id or title of the workflow's sampler, if it has several")
         command.add_argument("--prompt-input", metavar="NODE.INPUT", help="where the workflow's prompt is typed")
