@@ -41,7 +41,7 @@ class Parent(logging.Handler):
 
     def send(self, event: Event) -> None:
         """Events have a file of their own, since the log quotes names and captions that anyone may have written."""
-        # A full disk must not end the run. The first newline closes an event that one cut short.
+        # A full disk must not end the run. The first newline closes a line that a failed write cut short.
         with suppress(OSError), self.job.with_name(EVENTS_NAME).open("a", encoding="ascii") as file:
             file.write(f"\n{to_json(event)}\n")
 

@@ -40,7 +40,7 @@ def picture_measures(picture: Tensor) -> dict[str, Tensor]:
     fine, coarse = _detail(grey), _detail(functional.avg_pool2d(grey, 4, ceil_mode=True))
     # Grain shows in the flattest parts, where the picture has no detail of its own.
     flattest = functional.avg_pool2d(fine.abs(), 8, ceil_mode=True).quantile(0.1)
-    # Averaging over all tiles keeps only what repeats. Strong edges are clipped, as one would pass for a grid line.
+    # Averaging over all tiles keeps only what repeats. Strong edges are clipped, or they look like grid lines.
     padded = functional.pad(fine.clamp(-4, 4), (0, -fine.shape[2] % GRID_PERIOD, 0, -fine.shape[1] % GRID_PERIOD))
     tiles = functional.pixel_unshuffle(padded, GRID_PERIOD).flatten(1)
     amounts = {

@@ -43,7 +43,7 @@ def read_points(folder: RunFolder) -> list[Point]:
 
 
 class Curve:
-    """Not part of the save, which must not depend on the clock."""
+    """The held-out distance against training time. It is not in the save, which must not depend on the clock."""
 
     def __init__(self, folder: RunFolder, step: int) -> None:
         self.folder, self.points = folder, [point for point in read_points(folder) if point["step"] <= step]

@@ -101,7 +101,7 @@ class Batch:
     """None when the data is prompts alone."""
 
 
-# By step. A batch is all the images of one update, however many passes they take.
+# Gives the batch of a training step. A batch is all the images of one update, however many passes they take.
 Batches = Callable[[int], Batch]
 RealLatents = Callable[[int], tuple[Tensor, Sequence[Condition]]]
 

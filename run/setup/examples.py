@@ -25,7 +25,7 @@ from .plan import Plan
 COLUMNS, MOST_JUDGED = 4, 64
 # At most one prompt in so many is kept from training. A model with only a few prompts, such as classes, needs all.
 MOST_HELD_OUT, HELD_OUT_EVERY, FEWEST_PROMPTS = 48, 6, 24
-# Enough for a model of few prompts to prepare each once. A large model's rows are large, and seldom recur.
+# Prepared examples that stay in memory. That is all of a short prompt list, and a long one's seldom recur.
 ROWS_KEPT = 16
 Buckets = Sequence[Sequence[int]]
 

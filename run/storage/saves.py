@@ -97,7 +97,7 @@ def require_same(saved: SavedRun, config: Config, user_set_keys: frozenset[str],
     """Refuses to go on with a saved run that is another one. A key that the save lacks is not compared."""
     now, before = identity_of(config, digests), saved.identity
     changed = [key for key, value in now.items() if not _is_same(before.get(key, value), value)]
-    # `data` also depends on the sizes, and `contents` is the part of it that does not.
+    # The digest `data` covers the files and the picture sizes, and `contents` covers the files alone.
     ignored = {*LENGTH_KEYS, "data" if {"resolution", "sizes"} & set(changed) else "contents"}
     ignored |= {"init"} if config.init is None else set()
     adjustable = MEMORY_KEYS | ({"lr"} if "lr" in changed and (now["lr"] or 0) < (before["lr"] or 1) else set())

@@ -15,7 +15,7 @@ class Order:
     def __init__(self, buckets: Sequence[Sequence[int]], batch_size: int, seed: int) -> None:
         self.buckets, self.batch_size, self.seed = buckets, batch_size, seed
         self.per_epoch = sum(-(-len(bucket) // batch_size) for bucket in buckets)
-        # Two are kept, because rollouts and real latents read the order at different speeds.
+        # Two epochs are kept, because the teacher's rollouts and the real latents read the order at different speeds.
         self._epoch = lru_cache(2)(self._shuffle)
 
     def items(self, draw: int) -> list[int]:

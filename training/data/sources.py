@@ -22,7 +22,7 @@ LIST_SUFFIXES = (".txt", ".caption")
 
 
 class Scanner:
-    """`data` may lie anywhere, but every file that it holds or names must lie in `confine_to`."""
+    """Lists the items of a data source. The source may lie anywhere, but their files must lie in `confine_to`."""
 
     def __init__(
         self, findings: Findings, confine_to: Path | None = None, output: Path | None = None, as_format_3: bool = False
