@@ -1,4 +1,4 @@
-"""Makes demo/cifar10_text.safetensors, in about 40 minutes on one core with bf16 instructions."""
+"""Makes demo/cifar10_text.safetensors, in about 30 minutes on one core with bf16 instructions."""
 
 import argparse
 from pathlib import Path

@@ -27,5 +27,5 @@ def share_obeyed(pictures: Tensor, prompts: Sequence[str]) -> float:
     """`pictures` run from 0 to 255, as (rows, height, width, 3), and take the prompts in turn."""
     subjects = [next(SUBJECT_OF_WORD[word] for word in each.split() if word in SUBJECT_OF_WORD) for each in prompts]
     pixels = (pictures / 255 - torch.tensor(IMAGENET_MEAN)) / torch.tensor(IMAGENET_DEVIATION)
-    found = classify(_classifier(), pixels.movedim(-1, 1), SIDE)
+    found = classify(_classifier(), pixels.movedim(-1, 1), SIDE).argmax(1)
     return float((found == torch.tensor(list(islice(cycle(subjects), len(found))))).float().mean())

@@ -36,12 +36,15 @@ SETTINGS = {
 OPENINGS = ("{a} {words}", "{a} {words}", "a photo of {a} {words}", "a picture of {a} {words}", "{words}")
 # A small patch of a strong colour names a subject, while most pixels of any picture are dull.
 SALIENCE = torch.tensor([3.0, 1.0, 3.0, 1.3, 1.8, 0.8, 0.6, 1.3])
+CLEAR_PROBABILITY = 0.6
 
 
 class Label(NamedTuple):
     subject: str
     colour: str | None
     setting: str | None
+    is_clear: bool
+    """Whether the classifier is sure of the subject."""
 
 
 def subject_scores(logits: Tensor) -> Tensor:
@@ -52,9 +55,9 @@ def subject_scores(logits: Tensor) -> Tensor:
 
 @torch.no_grad()
 def classify(classifier: Any, pictures: Tensor, side: int, **options: Any) -> Tensor:
-    """The subject's index for each picture, which is already normalised for `classifier`."""
+    """Each subject's probability in each picture, which is already normalised for `classifier`."""
     parts = (functional.interpolate(part, side, mode="bicubic").to(classifier.dtype) for part in pictures.split(16))
-    return subject_scores(torch.cat([classifier(part, **options).logits.float() for part in parts])).argmax(1)
+    return subject_scores(torch.cat([classifier(part, **options).logits.float() for part in parts])).softmax(1)
 
 
 def _colour_names(pictures: Tensor) -> Tensor:
@@ -82,12 +85,11 @@ def label_pictures(pictures: Tensor) -> list[Label]:
 
     captioner = ViTForImageClassification.from_pretrained(CAPTIONER).bfloat16().eval()
     subjects, labels = classify(captioner, pictures, 144, interpolate_pos_encoding=True), []
-    for subject, inner, outer in zip(subjects, *colour_shares(pictures), strict=True):
-        colour, setting = COLOURS[inner.argmax()], COLOURS[outer.argmax()]
-        has_setting = outer.max() > 0.42 and setting in SETTINGS
-        labels.append(
-            Label(list(SUBJECTS)[subject], colour if inner.max() > 0.17 else None, setting if has_setting else None)
-        )
+    for chances, inner, outer in zip(subjects, *colour_shares(pictures), strict=True):
+        subject, colour, setting = list(SUBJECTS)[chances.argmax()], COLOURS[inner.argmax()], COLOURS[outer.argmax()]
+        has_colour, has_setting = inner.max() > 0.17, outer.max() > 0.42 and setting in SETTINGS
+        is_clear = bool(chances.max() > CLEAR_PROBABILITY)
+        labels.append(Label(subject, colour if has_colour else None, setting if has_setting else None, is_clear))
     return labels
 
 

@@ -13,7 +13,7 @@ from fewstep.host.models.loading import compute_dtype
 from safetensors.torch import load_file, save_file
 from torch import Tensor
 
-BATCHES, BATCH_SIZE = 150, 16
+BATCHES, BATCH_SIZE = 96, 16
 # With fewer steps the prompt path learns their blur, and guidance multiplies it.
 SIGMAS = get_sigmas_karras(16, 0.02, 40.0)
 
