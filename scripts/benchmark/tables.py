@@ -1,5 +1,6 @@
 """Turns the studies' results into the tables and the picture of docs/benchmark.md."""
 
+import re
 from typing import Any
 
 import torch
@@ -12,7 +13,7 @@ from .studies import SCORERS, SWEPT_RATES
 
 Results = dict[str, Any]
 MEASURES = ["KID", "Grey levels", "Contrast"]
-PICTURE_COLUMNS = 8
+PICTURE_COLUMNS, ZOOM = 7, 6
 
 
 def _cells(*seeds: Score, keeps_picture: bool = True) -> list[str]:
@@ -114,8 +115,10 @@ def picture(results: Results) -> None:
     shown = {"Teacher\n40 calls": teacher["own"], "Best plain sampler\n8 calls": teacher["rivals"]["8"]}
     shown |= {f"Shortcut\n{calls} calls": adapter[calls] for calls in ("2", "4", "8")}
     small = {label: torch.tensor(score["shown"][:PICTURE_COLUMNS], dtype=torch.uint8) for label, score in shown.items()}
-    rows = {label: list(row.repeat_interleave(4, 1).repeat_interleave(4, 2)) for label, row in small.items()}
-    comparison_picture(rows, TEST_PROMPTS[:PICTURE_COLUMNS]).save(ROOT / "docs/images/comparison.png", optimize=True)
+    rows = {label: list(row.repeat_interleave(ZOOM, 1).repeat_interleave(ZOOM, 2)) for label, row in small.items()}
+    # Without their openings, the prompts fit their columns.
+    prompts = [re.sub("^a (photo|picture) of ", "", prompt) for prompt in TEST_PROMPTS[:PICTURE_COLUMNS]]
+    comparison_picture(rows, prompts).save(ROOT / "docs/images/comparison.png", optimize=True)
 
 
 def publish(results: Results) -> None:

@@ -189,7 +189,7 @@ def test_it_runs_to_an_image(name, server, make_training, tmp_path):
     model = next((TINY_MODELS[word] for word in name.split("_") if word in TINY_MODELS), None)
     if "train" in name:
         shrink_training(graph, server.folder("input"))
-    elif name == "demo_cifar10":
+    elif name in ("demo_cifar10", "demo_text_to_image"):
         shrink_cifar10(graph)
     elif name == "demo_compare":
         graph["2"]["inputs"] |= {"count": 4, "teacher_steps": 8}
