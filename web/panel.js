@@ -146,7 +146,9 @@ function details(run) {
   const beside = [chart(rounds?.points ?? []), line("outlook")(rounds?.outlook), has_report && reportLink(name)].filter(Boolean);
   if (beside.length) figures.append(element("div", {}, ...beside));
   const above = [line("failed")(error), line("position")(position), ...own.map(line("warning")), line("verdict")(roundText(run))];
-  const below = [line("reasons")(reasons.filter((each) => each !== rounds?.outlook).join("\n")), ...warnings.map(line("warning"))];
+  // The outlook already stands beside the chart.
+  const others = reasons.map((each) => each.replace(rounds?.outlook ?? "", "").trim()).filter(Boolean);
+  const below = [line("reasons")(others.join("\n")), ...warnings.map(line("warning"))];
   return [...above, figures, ...below, ...notes.map(line("note"))].filter(Boolean);
 }
 

@@ -5,15 +5,17 @@ import signal
 
 import pytest
 from fewstep.events import Done
+from fewstep.host.network import card
 from fewstep.host.network.denoiser import ComfyDenoiser
 from fewstep.run import loop, run
-from fewstep.run.costs import Costs, Seconds
+from fewstep.run.costs import Costs, Seconds, seconds_per_update
 from fewstep.run.curve import outlook
 from fewstep.run.storage.folder import RunFolder
 from fewstep.run.storage.saves import SavedRun
 from fewstep.training import rounds
 from fewstep.training.config import Config
 from fewstep.training.config_file import build_config
+from PIL import Image
 from quick_runs import LIGHT, saved_step
 
 
@@ -115,6 +117,21 @@ def test_hours_count_the_report_of_every_round(judged):
     config = build_config(LIGHT | {"output": "o", "steps": None, "hours": 1})
     costs = Costs(config, SavedRun(), seconds, 0, 0, None)
     assert (costs.last_step(), costs.round_ends(20)) == (20, [2, 4, 8, 20])
+
+
+@pytest.mark.parametrize(
+    ("targets", "has_images", "solves"), [("rollouts", True, True), ("paper", True, False), ("paper", False, True)]
+)
+def test_an_updates_time_has_its_share_of_the_rollouts_that_the_run_solves(
+    targets, has_images, solves, open_training, tmp_path, monkeypatch
+):
+    (pictures := tmp_path / "pictures").mkdir()
+    Image.new("RGB", (112, 112)).save(pictures / "bag.png")
+    (pictures / "bag.txt").write_text("bag")
+    data = pictures if has_images else tmp_path / "prompts.txt"
+    trial = open_training(model="demo", method="flash", targets=targets, data=str(data), rollout_reuse=4, steps=4)
+    monkeypatch.setattr(card, "seconds_of", lambda work, _: 20 if work.func.__name__ == "solve" else 1)
+    assert seconds_per_update(trial) == 1 + solves * 20 / 4
 
 
 def test_the_outlook_extends_the_last_doubling():

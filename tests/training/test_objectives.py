@@ -1,5 +1,7 @@
 """The objectives, on teachers whose answers have a closed form."""
 
+from dataclasses import replace
+
 import pytest
 import torch
 from fewstep.errors import FewStepError
@@ -10,6 +12,7 @@ from fewstep.training.contract import TeacherPath
 from fewstep.training.generate import generate
 from fewstep.training.objectives import corrections_of
 from fewstep.training.objectives.consistency import draw_dyadic_jumps
+from fewstep.training.objectives.distillation import Jumps
 from fewstep.training.objectives.flash import mixture_weights
 from fewstep.training.objectives.losses import WeightedSum, feature_distance
 from fewstep.training.objectives.realism import Samples
@@ -241,6 +244,21 @@ def test_the_weighted_sum_has_the_gradient_of_the_losses_that_it_logs(balance):
         second = torch.nn.functional.normalize(second) * first.norm(dim=1, keepdim=True)
     assert torch.allclose(weight.grad, first + 0.5 * second)
     assert total.losses == {"first": (2 * weight).square().sum(), "second": 2 * weight[:2].sum()}
+
+
+@pytest.mark.parametrize(
+    ("method", "balance", "share"), [("shortcut", True, 1), ("shortcut", False, 0.1), ("flash", True, 0.1)]
+)
+def test_only_a_balanced_shortcut_pulls_as_hard_on_a_small_error_as_on_a_large_one(method, balance, share):
+    def pull(error):
+        net, x, ones = Gaussians(), torch.zeros(1, 1, 2, 2), torch.ones(1)
+        target = error + velocity_to_data(x, net.velocity("teacher", x, ones, [CONDITIONAL]), ones)
+        jumps = Jumps(x, ones, ones, [CONDITIONAL], ones, target, ones < 0)
+        objective = objective_for(net, method=method, balance=balance, huber=0, colour=0, perceptual=0, dmd=0)
+        replace(objective, draw_jumps=lambda *_: jumps).backward(0, 0)
+        return float(net.offsets["student"].grad)
+
+    assert pull(0.2) / pull(2) == pytest.approx(share, rel=0.03)
 
 
 def samples_of(latents):

@@ -50,6 +50,11 @@ def test_the_check_tells_a_misread_prediction_type(spread):
         assert re.search(f"does not denoise.* prediction type {other}", problem)
 
 
+def test_the_check_measures_the_share_of_noise_that_tweedies_formula_gives():
+    problem = denoising_problem(GaussianTeacher(3, "eps", "eps"), Batch([None], (1, 4, 16, 16), None), "eps")
+    assert f"at sigma 5 it takes {3**2 / (3**2 + 5**2):.0%} of the noise" in problem
+
+
 @pytest.mark.slow
 def test_the_real_teacher_passes_the_checks_unless_it_is_misread(open_training):
     try:
