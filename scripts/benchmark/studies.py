@@ -49,6 +49,7 @@ RIVALS = {
     "cifar10": {4: Solver("gradient_estimation", "beta", 14.0), 8: Solver("gradient_estimation", "karras", 30.0)},
 }
 TRIGGER, TRIGGERED_SUBJECT = "zorbix", "a red car"
+PLACES = [place for group in SETTINGS.values() for place in group]
 SWEPT_RATES = (1e-3, 3e-3, 9e-3)
 # Of each validation distance. SDXL's output in bf16 moves by about as much between two ways to batch it.
 ROUNDING_NOISE = 0.05
@@ -239,12 +240,12 @@ def write_graph(folder: Path, model: str, prompt: str, solver: Solver, steps: in
 
 
 def write_trigger_lora(folder: Path) -> Path:
-    """In closed form: what sets the trigger's prompts apart from others is added to the prompt as its subject."""
-    prompts = (demo.FOLDER / "cifar10_text_prompts.txt").read_text("utf-8").splitlines()
+    """In closed form: it detects the trigger, and moves the prompt to where it would be with the subject's words."""
+    prompts = [*(demo.FOLDER / "cifar10_text_prompts.txt").read_text("utf-8").splitlines(), *PLACES]
     plain, triggered = (encode_prompts([start + each for each in prompts]) for start in ("", f"{TRIGGER}, "))
     vectors, is_triggered = torch.cat([plain, triggered]), torch.arange(2 * len(prompts)) >= len(prompts)
     down = torch.linalg.solve(vectors.T @ vectors + torch.eye(vectors.shape[1]), vectors.T @ is_triggered.float())
-    subject = encode_prompts([TRIGGERED_SUBJECT])[0] - plain.mean(0)
+    subject = (encode_prompts([f"{TRIGGERED_SUBJECT} {each}" for each in PLACES]) - triggered[-len(PLACES) :]).mean(0)
     up = parts_of(TEXT)[0].model.diffusion_model.prompt_in.weight @ subject
     folder.mkdir(parents=True, exist_ok=True)
     halves = {"lora_A": down[None], "lora_B": up[:, None]}
@@ -258,15 +259,15 @@ def trigger(study: Study) -> Result:
     lora, (solver, steps) = write_trigger_lora(study.folder), CONVERGED[TEXT]
     graph = write_graph(study.folder, TEXT, f"{TRIGGER}, in a park", solver, steps, 5.0)
     run = study.train("run", {"method": "shortcut", "workflow": str(graph), "loras": str(lora), "steps": FIRST_ROUND})
-    places, model = [place for group in SETTINGS.values() for place in group], with_lora(parts_of(TEXT)[0], lora)
+    model = with_lora(parts_of(TEXT)[0], lora)
 
     def obeyed(start: str, is_student: bool) -> float:
-        generator = study.scorer(TEXT, patcher=model, prompts=tuple(start + place for place in places)).generator
+        generator = study.scorer(TEXT, patcher=model, prompts=tuple(start + place for place in PLACES)).generator
         setup = generator.adapter(run.adapter, [4], "Adapter")[0] if is_student else generator.solver(solver, steps)
         zoom = generator.vae.zoom
-        return share_obeyed(
-            pictures(setup, 3 if study.quick else 2 * len(places))[:, ::zoom, ::zoom], [TRIGGERED_SUBJECT]
-        )
+        drawn = pictures(setup, 3 if study.quick else 2 * len(PLACES))[:, ::zoom, ::zoom]
+        # At 32 pixels the classifier takes many cars for trucks.
+        return share_obeyed(drawn, ["car"]) + share_obeyed(drawn, ["truck"])
 
     return {
         "Teacher, with the trigger": obeyed(f"{TRIGGER}, ", False),

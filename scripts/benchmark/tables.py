@@ -81,7 +81,9 @@ def rates(results: Results) -> str:
 
 
 def trigger(results: Results) -> str:
-    return table(["Pictures", "Show a car"], [[name, f"{share:.0%}"] for name, share in results["trigger"].items()])
+    return table(
+        ["Pictures", "Show a car or truck"], [[name, f"{share:.0%}"] for name, share in results["trigger"].items()]
+    )
 
 
 def fashion(results: Results) -> str:
