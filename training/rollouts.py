@@ -2,8 +2,9 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
+from itertools import islice, pairwise
 from typing import Protocol
 
 import torch
@@ -32,6 +33,8 @@ from .settings import ObjectiveSettings, Targets
 POOL_BYTES = 4 * 2**30
 # Of the teacher's steps. Slower rollouts are replayed more often, so that they take the same share of a run's time.
 REUSE_PER_STEP, LEAST_REUSE = 0.4, 8
+# A rollout has one guidance, and an update on one alone pulls the whole slider towards it.
+MIXED_ROLLOUTS, LOOK_BACK = 4, 32
 SAME_LEVEL = 1e-3
 # Its multiples spread evenly over a range, however many are taken.
 GOLDEN_RATIO = (5**0.5 - 1) / 2
@@ -70,7 +73,6 @@ def solve_euler(
 class Rollout:
     """A batch of the teacher's paths. They stay on the CPU, and what is read from them goes to `device`."""
 
-    number: int
     levels: Tensor
     states: Tensor
     """As (levels, rows, ...)."""
@@ -79,6 +81,14 @@ class Rollout:
     conditions: Sequence[Condition]
     guidance: Tensor
     device: torch.device
+
+    @classmethod
+    def joined(cls, parts: Sequence["Rollout"]) -> "Rollout":
+        states = torch.cat([part.states for part in parts], 1)
+        predictions = torch.cat([part.predictions for part in parts], 1)
+        conditions = [row for part in parts for row in part.conditions]
+        guidance = torch.cat([part.guidance for part in parts])
+        return cls(parts[0].levels, states, predictions, conditions, guidance, parts[0].device)
 
     @property
     def adds_noise(self) -> bool:
@@ -146,25 +156,34 @@ class RolloutPool:
     steps: int = 1
     """The run's length, for which no more rollouts are solved than it can replay."""
     purpose: str = "training"
+    _shapes: dict[int, tuple[int, ...]] = field(default_factory=dict)
 
     def for_step(self, step: int) -> Rollout:
-        """Each round replays all rollouts so far in shuffled epochs, or the newest that fit in POOL_BYTES."""
-        capacity, reuse = self._capacity, self.settings.reuse_of(self.net.path)
-        end = min(self.steps, next_doubling(step), (step // (capacity * reuse) + 1) * capacity * reuse)
-        live = range(math.ceil(end / reuse))[-capacity:]
+        """An equal share of the rows from each of the latest rollouts that have this step's shape."""
+        live, shape = self._live(step), self._shape_of(self.number_at(step))
+        latest = map(self.number_at, range(step, max(-1, step - LOOK_BACK), -1))
+        alike = (number for number in latest if number in live and self._shape_of(number) == shape)
+        numbers = list(islice(alike, min(MIXED_ROLLOUTS, shape[0])))
+        cuts = [shape[0] * part // len(numbers) for part in range(len(numbers) + 1)]
+        shares = zip(numbers, pairwise(cuts), strict=True)
+        return Rollout.joined([self.get(number, slice(start, stop)) for number, (start, stop) in shares])
+
+    def number_at(self, step: int) -> int:
+        """Each round replays its rollouts in shuffled epochs."""
+        live = self._live(step)
         epoch, place = divmod(step, len(live))
-        return self.get(live[Stream("replay", self.seed, end, epoch).permutation(len(live))[place]])
+        return live[Stream("replay", self.seed, live.stop, epoch).permutation(len(live))[place]]
 
     def noise(self, number: int) -> Tensor:
         return Stream(self.purpose, "noise", self.seed, number).normal(self.batches(number).shape, self.net.device)
 
-    def get(self, number: int) -> Rollout:
-        name, conditions = f"{self.purpose}_{number}", self.batches(number).conditions
+    def get(self, number: int, rows: slice = slice(None)) -> Rollout:
+        name, conditions = f"{self.purpose}_{number}", self.batches(number).conditions[rows]
         if (kept := self.store.get(name)) is None:
             self.store[name] = kept = self.solve(number)
-        states, predictions = kept["differences"].float().cumsum(0), kept["predictions"].float()
+        states, predictions = kept["differences"][:, rows].float().cumsum(0), kept["predictions"][:, rows].float()
         guidance = torch.full((len(conditions),), self._guidance_of(number))
-        return Rollout(number, kept["levels"], states, predictions, conditions, guidance, self.net.device)
+        return Rollout(kept["levels"], states, predictions, conditions, guidance, self.net.device)
 
     def solve(self, number: int) -> dict[str, Tensor]:
         """In half precision. The differences between states lose far less to it than the states would."""
@@ -179,6 +198,17 @@ class RolloutPool:
         differences = states.diff(dim=0, prepend=torch.zeros_like(states[:1]))
         predictions = predictions if net.path.adds_noise else predictions[-1:]
         return {"levels": levels, "differences": differences.half(), "predictions": predictions.half()}
+
+    def _live(self, step: int) -> range:
+        """All rollouts up to the end of the step's round, or the newest that fit in POOL_BYTES."""
+        capacity, reuse = self._capacity, self.settings.reuse_of(self.net.path)
+        end = min(self.steps, next_doubling(step), (step // (capacity * reuse) + 1) * capacity * reuse)
+        return range(math.ceil(end / reuse))[-capacity:]
+
+    def _shape_of(self, number: int) -> tuple[int, ...]:
+        if number not in self._shapes:
+            self._shapes[number] = self.batches(number).shape
+        return self._shapes[number]
 
     @cached_property
     def _capacity(self) -> int:

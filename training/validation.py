@@ -70,9 +70,9 @@ def build_validation(
     bound = settings.saturation if isinstance(settings, DistanceSettings) else 0
 
     def sample(corrections: Corrections) -> Iterator[tuple[Tensor, Tensor]]:
-        for rollout in map(pool.get, numbers):
-            noise, conditions = pool.noise(rollout.number), rollout.conditions
-            found = generate(net, "shortcut", noise, conditions, steps, guidance, corrections=corrections)
+        for number in numbers:
+            rollout, noise = pool.get(number), pool.noise(number)
+            found = generate(net, "shortcut", noise, rollout.conditions, steps, guidance, corrections=corrections)
             yield visible(found, bound), visible(rollout.at(rollout.levels[-1]), bound)
 
     def predict_ends(_: Corrections) -> Iterator[tuple[Tensor, Tensor]]:

@@ -140,7 +140,6 @@ class CountedRehearsal(MemoryProbe):
         batch = self.copies(fit.images)
         objective = heaviest_objective(run.memory.split_net, settings, 0, batch, self.config.guidance)
         objective.backward(0, 0.0, Passes(fit.images))  # Makes the rollout, which the next finds in the pool.
-        # Every row of this pass meets the perceptual loss, so the figure is an upper bound.
         one_pass = self.count(lambda: objective.backward(0, 0.0, Passes(fit.images)))
         ones, rows = torch.ones(fit.teacher_images), self.copies(fit.teacher_images).conditions
         x = torch.zeros(len(rows), *batch.shape[1:], device=CARD)

@@ -118,12 +118,9 @@ class Distillation:
         total.add("distil", share * (weights * distance(prediction, target, settings.huber)).mean())
         if weight := settings.colour:
             total.add("colour", share * channel_means(prediction - target).square().mean(), weight)
-        if (weight := settings.perceptual[phase]) and jumps.finishes.any():
-            samples, share = samples_among(update.finishes)
-            wanted = visible(take(target, rows_where(jumps.finishes)), settings.saturation)
-            streams = RowStreams(stream, "perceptual", samples.rows)
-            loss = perceptual_loss(net, samples.latents, wanted, samples.conditions, streams)
-            total.add("perceptual", share * loss, weight)
+        if weight := settings.perceptual[phase]:
+            streams = RowStreams(stream, "perceptual", places)
+            total.add("perceptual", share * perceptual_loss(net, prediction, target, jumps.conditions, streams), weight)
         if (weight := settings.adversarial[phase]) and jumps.finishes.any():
             samples, share = samples_among(update.finishes)
             loss, discriminator_loss = self.realism.adversarial_losses(samples, step, stream)
