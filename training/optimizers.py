@@ -76,9 +76,9 @@ def build_optimizers(
     if config.optimizer == "adamw8bit":
         try:
             from bitsandbytes.optim import AdamW8bit
-        except ImportError as error:
+        except Exception as error:  # A broken install raises all kinds.
             raise FewStepError(
-                "optimizer: adamw8bit needs bitsandbytes. Install it, or choose muon or adamw."
+                f"optimizer: adamw8bit needs a working bitsandbytes ({error}). Install it, or choose muon or adamw."
             ) from error
         return [AdamW8bit(parameters, lr=lr, betas=ADAM_BETAS, weight_decay=decay)]
     matrices = [p for p in parameters if config.optimizer == "muon" and p.ndim > 1]

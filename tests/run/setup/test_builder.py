@@ -2,6 +2,7 @@
 
 import re
 import shutil
+import sys
 import time
 
 import comfy.model_sampling
@@ -53,6 +54,16 @@ def test_the_check_tells_a_misread_prediction_type(spread):
 def test_the_check_measures_the_share_of_noise_that_tweedies_formula_gives():
     problem = denoising_problem(GaussianTeacher(3, "eps", "eps"), Batch([None], (1, 4, 16, 16), None), "eps")
     assert f"at sigma 5 it takes {3**2 / (3**2 + 5**2):.0%} of the noise" in problem
+
+
+def test_a_broken_bitsandbytes_stops_only_its_own_optimiser(open_training, tmp_path, monkeypatch):
+    (tmp_path / "bitsandbytes.py").write_text("raise RuntimeError('no triton')")
+    monkeypatch.syspath_prepend(tmp_path)
+    for name in ("bitsandbytes", "bitsandbytes.optim"):
+        monkeypatch.delitem(sys.modules, name, raising=False)
+    with pytest.raises(FewStepError, match=r"working bitsandbytes \(no triton\).*choose muon"):
+        open_training(model="demo", optimizer="adamw8bit", output=str(tmp_path / "refused"))
+    assert open_training(model="demo", optimizer="muon").trainer.update()["distil"] > 0
 
 
 @pytest.mark.slow
