@@ -103,6 +103,19 @@ def test_flow_matching_learns_the_datas_velocity(schedule):
     assert error() < 0.04
 
 
+def test_the_papers_plain_rows_learn_the_teacher_or_from_scratch_the_mean_of_the_data():
+    def loss(offset, **settings):
+        net = Gaussians()
+        net.offsets["student"].data += offset
+        settings |= {"method": "shortcut", "targets": "paper", "consistency_share": 1e-9, "huber": 0.5}
+        return float(objective_for(net, 2000, **settings).backward(0, 0)["distil"])
+
+    assert loss(0, guidance=1) == pytest.approx(0, abs=1e-6)
+    assert loss(2, guidance=1) == pytest.approx((2**2 + 0.5**2) ** 0.5 - 0.5)
+    exact, shifted = (loss(offset, from_scratch=True, caption_dropout=0) for offset in (0, 2))
+    assert exact > 0.1 and shifted - exact == pytest.approx(2**2, abs=0.1)
+
+
 def test_at_batch_one_every_jump_size_occurs():
     dyadic = [draw_dyadic_jumps(Stream(draw), 1) for draw in range(200)]
     assert {round(1 / width.item()) for _, width in dyadic} == {1, 2, 4, 8, 16, 32, 64, 128}
@@ -209,13 +222,13 @@ def test_shortcut_pays_for_a_critic_only_at_one_step():
 
 def test_only_a_finishing_jump_may_overshoot_what_the_vae_clips():
     sample, target = torch.tensor([[-1.5, -0.9, -0.3]] * 2), torch.tensor([[-1.0, -1.0, -0.2]] * 2)
-    arguments = (sample, target, torch.ones(2), torch.tensor([True, False]))
-    assert torch.allclose(one_sided_target(*arguments, 1), torch.tensor([[-1.5, -1.15, -0.2], [-1, -1, -0.2]]))
+    arguments = (sample, target, torch.full((2,), 0.25), torch.tensor([True, False]))
+    assert torch.allclose(one_sided_target(*arguments, 1), torch.tensor([[-1.5, -1.075, -0.2], [-1, -1, -0.2]]))
     assert torch.equal(one_sided_target(*arguments, 0), target)
 
 
 def test_the_mixture_favours_the_four_sampling_points():
-    weights = mixture_weights((0.4, 0.2, 0.2, 0.2), 32)
+    weights = mixture_weights((0.8, 0.4, 0.4, 0.4), 32)
     assert weights.sum().item() == pytest.approx(1)
     assert sorted(weights.topk(4).indices.tolist()) == [0, 8, 16, 24]
     assert (weights[9] / weights[8]).item() == pytest.approx(torch.e**-1)
