@@ -1,5 +1,6 @@
 """What a comparison shows of one adapter: is it the same picture, is it as good, and how much faster is it?"""
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from .judge import Comparison, ScoredSetup
@@ -59,7 +60,7 @@ def _described(row: ScoredSetup) -> str:
     return f"{setup} of {setup.settings}" if setup.settings else str(setup)
 
 
-def verdict(comparison: Comparison, row: ScoredSetup, count_key: str, outlook: str = "") -> Verdict:
+def verdict(comparison: Comparison, row: ScoredSetup, count_key: str, outlook: Sequence[str] = ()) -> Verdict:
     """`count_key` sets the number of pictures. `outlook` says what more training would bring, if it is needed."""
     score, count = row.score, len(row.score.likenesses)
     if count < (LEAST_CLIPS if "motion" in row.measures else LEAST_PICTURES):
@@ -90,19 +91,19 @@ def verdict(comparison: Comparison, row: ScoredSetup, count_key: str, outlook: s
     if same == good == YES:
         return said("Good.", against_rival)
     if any(_is_unchanged(row, start, comparison.own) for start in comparison.untrained):
-        return said("Training changed nothing.", "It draws what the untrained model does.", outlook)
+        return said("Training changed nothing.", "It draws what the untrained model does.", *outlook)
     if not score.beats(free.score):
         found = f"It does not beat this, at the same cost: {_described(free)} ({free})."
         if not free.score.beats(score) and score.look_at(2) > free.score.look_at(0) + MARGIN:
             return said("Too close to call.", found, more_pictures)
-        return said("No better than without it.", found, outlook)
+        return said("No better than without it.", found, *outlook)
     if rival and rival.score.beats(score):
-        return said(f"Worse than {rival.setup.name}.", "Use that file.", outlook)
+        return said(f"Worse than {rival.setup.name}.", "Use that file.", *outlook)
     if (slower := comparison.same_steps[row]).score.beats(score):
         found = f"This looks better, in {slower.seconds / row.seconds:.1f} times the time: {_described(slower)}."
-        return said("Little better than without it.", found, outlook)
+        return said("Little better than without it.", found, *outlook)
     if same == NO:
-        return said("Better than without it, but the pictures are not yours.", against_rival, outlook)
+        return said("Better than without it, but the pictures are not yours.", against_rival, *outlook)
     if good == NO:
-        return said("Better than without it, but not as good as yours.", against_rival, outlook)
-    return said("Better than without it, and may be good.", against_rival, more_pictures, outlook)
+        return said("Better than without it, but not as good as yours.", against_rival, *outlook)
+    return said("Better than without it, and may be good.", against_rival, more_pictures, *outlook)

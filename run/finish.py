@@ -208,7 +208,7 @@ def _compare(
     return judge.compare(own, plain, judged, rivals, others, untrained=untrained)
 
 
-def _verdict(ending: Ending, comparison: Comparison, failure: FewStepError | None, advice: str) -> Verdict:
+def _verdict(ending: Ending, comparison: Comparison, failure: FewStepError | None, advice: list[str]) -> Verdict:
     if failure:
         said = Verdict("Not judged.", (f"{failure} Then run again.",))
     elif ending.config.from_scratch or ending.config.method == "flow":
@@ -260,10 +260,10 @@ def _report(folder: RunFolder, ending: Ending) -> None:
         judge = Judge(count, SHOWN, networks, bar.advance_to, clip_score, store if dino else None, INSPECTED)
         comparison = _compare(folder, ending, info, generator, judge, is_scored=bool(dino))
     points = read_points(folder)
-    advice = outlook(points)
+    advice = [outlook(points)]
     if ending.is_finished:
         # A run that ended before its limit has gained nothing lately, which its remark says.
-        advice = f"{advice} {TRAIN_LONGER}" if ending.step >= config.steps else ""
+        advice = [*advice, TRAIN_LONGER] if ending.step >= config.steps else []
     said = _verdict(ending, comparison, failure, advice)
     captions = generator.first_captions(min(SHOWN, count))
     picture, scores = comparison.picture(captions, has_scores=bool(dino)), comparison.table() if dino else {}
@@ -271,7 +271,7 @@ def _report(folder: RunFolder, ending: Ending) -> None:
     page = report_page(
         settings=config.flat(),
         points=points,
-        outlook=advice,
+        outlook=" ".join(advice),
         picture=picture,
         worst=worst,
         title=f"{config.method.title()} adapter, after {ending.step} updates",

@@ -147,7 +147,7 @@ function details(run) {
   if (beside.length) figures.append(element("div", {}, ...beside));
   const above = [line("failed")(error), line("position")(position), ...own.map(line("warning")), line("verdict")(roundText(run))];
   // The outlook already stands beside the chart.
-  const others = reasons.map((each) => each.replace(rounds?.outlook ?? "", "").trim()).filter(Boolean);
+  const others = reasons.filter((each) => each !== rounds?.outlook);
   const below = [line("reasons")(others.join("\n")), ...warnings.map(line("warning"))];
   return [...above, figures, ...below, ...notes.map(line("note"))].filter(Boolean);
 }

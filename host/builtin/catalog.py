@@ -11,7 +11,6 @@ from . import cifar10, cifar10_text, demo
 
 DEFAULT_MODEL = "demo"
 NAMES = (*demo.ARCHITECTURES, cifar10.NAME, cifar10_text.NAME)
-LOADER_NODE = "FewStepDemoLoader"
 LOADER_CHOICES = ("fashion", cifar10.NAME, cifar10_text.NAME)
 SHIPPED_ADAPTERS = {
     path.name: path for method in ("flash", "shortcut") for path in sorted(demo.FOLDER.glob(f"*_{method}.safetensors"))
@@ -108,3 +107,8 @@ def file_metadata(model_config: Any) -> dict[str, str]:
 def chosen_on_loader(choice: Any) -> str:
     """The name of the model that the loader node's choice stands for."""
     return choice if choice in (cifar10.NAME, cifar10_text.NAME) else DEFAULT_MODEL
+
+
+def opened_by(node: dict[str, Any]) -> str | None:
+    """The name of the model that a graph's node opens, if no stock loader does."""
+    return chosen_on_loader(node["inputs"].get("model")) if node["class_type"] == "FewStepDemoLoader" else None

@@ -150,9 +150,8 @@ def _adapt_node(build: Builder, key: str) -> None:
                 inputs[name] = 1
             elif name == "sage_attention":
                 inputs[name] = "disabled"  # It has no gradient.
-    if node["class_type"] == catalog.LOADER_NODE:
-        model = build.model(catalog.chosen_on_loader(node["inputs"].get("model")))
-        build.graph[key] = build.graph.pop(model[0])
+    if model := catalog.opened_by(node):
+        build.graph[key] = build.graph.pop(build.model(model)[0])
 
 
 def _require_sound(graph: Graph, runner: Runner, reading: PreparedGraph, wanted: list[Link]) -> None:

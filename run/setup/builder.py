@@ -30,7 +30,7 @@ from ...training.data.names import CACHE_NAME
 from ...training.objectives import build_objective
 from ...training.optimizers import Ema
 from ...training.processes import process_count, process_rank, wait_for_all
-from ...training.rollouts import POOL_BYTES
+from ...training.rollouts import MIXED_ROLLOUTS, POOL_BYTES
 from ...training.trainer import Trainer
 from ...training.validation import build_validation
 from ..memory.manager import MemoryManager
@@ -134,7 +134,7 @@ def open_run(
             net = ComfyDenoiser(teacher, example, config, device, plan.dtype)
 
             collate, memory = Collator(plan, net, dataset), MemoryManager(net, config, plan.user_set_keys)
-            batches = lru_cache(2)(lambda step: collate(data.order.items(0 if is_trial else step)))
+            batches = lru_cache(MIXED_ROLLOUTS + 1)(lambda step: collate(data.order.items(0 if is_trial else step)))
             held_out, rollouts = _rollout_caches(RunFolder(folder).rollouts, identity, data)
             steering = lru_cache(1)(lambda number: collate(data.validation[number]))
             validation = build_validation(memory.split_net, config, steering, plan.usual_guidance, held_out)

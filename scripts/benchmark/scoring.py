@@ -66,12 +66,13 @@ class Scorer:
     """Given, its pictures are drawn each time, and not kept."""
     is_inverted: bool = False
     """The garments are dark on white, which the judge is shown the other way round."""
+    seed: int = SEED
 
     @property
     def generator(self) -> ImageGenerator:
         model, clip, vae = parts_of(self.model)
         side = family_of(model).resolution
-        settings: dict[str, Any] = {"guidance": self.guidance, "size": (side, side), "steps": 32, "seed": SEED}
+        settings: dict[str, Any] = {"guidance": self.guidance, "size": (side, side), "steps": 32, "seed": self.seed}
         return prompted_generator(self.patcher or model, clip, vae, self.prompts, **settings)
 
     @cached_property
@@ -84,7 +85,7 @@ class Scorer:
     @cached_property
     def converged(self) -> ScoredSetup:
         setup = self.generator.solver(*self.teacher or CONVERGED[self.model])
-        name = f"{self.model}_{self.guidance:g}_{self.count}_{digest(repr(self.prompts))}"
+        name = f"{self.model}_{self.guidance:g}_{self.count}_{digest(repr(self.prompts))}_{self.seed}"
         path = OUTPUT / "converged" / f"{name}.safetensors"
         if path.exists() and not self.teacher:
             zoom = self.generator.vae.zoom

@@ -2,11 +2,12 @@
 
 import json
 import shutil
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
+from statistics import fmean
 from typing import Any
 from unittest.mock import patch
 
@@ -24,20 +25,23 @@ from fewstep.run.run import train
 from fewstep.run.setup.builder import Run, open_run
 from fewstep.run.storage.folder import RunFolder
 from fewstep.samplers.noise import Stream
+from fewstep.tensor_cache import TensorCache
 from fewstep.training.config_file import build_config
-from fewstep.training.objectives.distillation import Distillation
+from fewstep.training.contract import Condition, RealLatents
+from fewstep.training.rollouts import RolloutPool, RolloutSettings
 from fewstep.training.rounds import FIRST_ROUND
 from PIL import Image
 from text_teacher.captions import SETTINGS
 
+from .baselines import as_dmd2, as_lcm
 from .common import OUTPUT
-from .lcm import LatentConsistency
-from .obedience import share_obeyed
-from .scoring import CONVERGED, TEST_PROMPTS, Scorer
+from .obedience import subjects_seen
+from .scoring import CONVERGED, SEED, TEST_PROMPTS, Scorer
 
 Result = dict[str, Any]
 Prepare = Callable[[Run], None]
 TEXT = "cifar10_text"
+TRAINING_PROMPTS = tuple((demo.FOLDER / "cifar10_text_prompts.txt").read_text("utf-8").splitlines())
 SCORERS = {
     TEXT: Scorer(TEXT, 2 * len(TEST_PROMPTS), 5.0, TEST_PROMPTS),
     "cifar10": Scorer("cifar10", 200, 1.0, ("",)),
@@ -56,6 +60,14 @@ ROUNDING_NOISE = 0.05
 # As any other model would train: without the loss that only this latent can have.
 FASHION = {"model": "demo", "saturation": 0, "for_steps": [4, 8]}
 LCM = {"method": "flash", "optimizer": "adamw", "lr": 1e-3, "dmd": 0, "placement": "even", "steps": 600}
+ONE_STEP = {"model": "cifar10", "method": "shortcut", "for_steps": [1, 2, 4], "steps": 1280}
+BASELINE_BATCHES = 80
+DMD2 = {"dmd": 1, "dmd_power": 1, "colour": 0, "adversarial": 1, "discriminator_positions": [0.01, 0.25, 0.5, 0.75]}
+# With the updates that take a CPU as long as a default Shortcut run, and the rates to try.
+BASELINES: dict[str, tuple[Callable[[Run, RealLatents], None], dict[str, Any], tuple[float, ...]]] = {
+    "LCM-LoRA": (as_lcm, {"dmd": 0, "steps": 1200}, (1e-4, 3e-4, 1e-3)),
+    "DMD2": (as_dmd2, DMD2 | {"steps": 160}, (3e-5, 1e-4, 3e-4)),
+}
 
 
 @dataclass(frozen=True)
@@ -146,6 +158,13 @@ def headline_run(study: Study) -> Result:
     return result
 
 
+def flash_run(study: Study) -> Result:
+    """Also as a plain LoRA under the stock `lcm`, which takes every step that it is asked for."""
+    result = trained({"model": TEXT, "method": "flash"}, (4, 32), study)
+    plain = as_anothers(RunFolder(study.folder / "run").adapter, "plain")
+    return result | {"plain": study.scorer(TEXT).adapter(plain, study.counts(4, 8, 32))}
+
+
 def with_rounding_noise(run: Run) -> None:
     controller, stream = run.trainer.controller, Stream("rounding")
     compare = controller.validation.compare
@@ -171,18 +190,42 @@ def sweep(model: str, study: Study) -> Result:
     return {name: scorer.adapter(folder.adapter, (4,))["4"] for name, folder in folders.items()}
 
 
-def as_lcm(run: Run) -> None:
-    assert isinstance(own := run.trainer.objective, Distillation)
-    run.trainer.objective = LatentConsistency(own.net, own.realism.real, own.streams, run.plan.config.guidance)
-    # LCM does not aim at the teacher's picture for a seed, so it keeps its last weights.
-    controller = run.trainer.controller
-    controller.validation = replace(controller.validation, measures_goal=False)
+def teacher_pictures(run: Run, study: Study) -> RealLatents:
+    """As many as a default run learns from. The published recipes take a dataset, so these cost them no time."""
+    config, store = run.plan.config, TensorCache(study.folder.with_name("teacher_pictures"))
+    pool = RolloutPool(run.net, RolloutSettings(), run.batches, config.seed, config.guidance, store)
+    rollouts = [pool.get(number) for number in range(1 if study.quick else BASELINE_BATCHES)]
+
+    def real(step: int) -> tuple[torch.Tensor, Sequence[Condition]]:
+        rollout = rollouts[step % len(rollouts)]
+        return rollout.end, rollout.conditions
+
+    return real
+
+
+def baseline(name: str, study: Study) -> Result:
+    """The rate is chosen at a quarter of the length, on other seeds and prompts."""
+    convert, changes, rates = BASELINES[name]
+    settings = {"model": TEXT, "method": "flash", "targets": "paper", "optimizer": "adamw", "placement": "even"}
+    settings |= changes
+    scorer = study.scorer(TEXT, prompts=TRAINING_PROMPTS[-64:], count=64, seed=2 * SEED)
+
+    def prepare(run: Run) -> None:
+        convert(run, teacher_pictures(run, study))
+
+    def kid_at(rate: float) -> float:
+        folder = study.train(f"{rate:g}", settings | {"lr": rate, "steps": changes["steps"] // 4}, prepare)
+        return scorer.adapter(folder.adapter, (4,))["4"]["kid"][0]
+
+    tried = {rate: kid_at(rate) for rate in rates}
+    best = min(tried, key=tried.__getitem__)
+    return trained(settings | {"lr": best}, (4,), study, prepare) | {"rate": best, "tried": tried}
 
 
 def fashion(study: Study) -> Result:
     shortcut = study.train("shortcut", FASHION | {"method": "shortcut", "for_steps": [2, 3, 4, 8]})
     narrow = study.train("narrow", FASHION | {"method": "shortcut"})
-    flash, usual = study.train("flash", FASHION | {"method": "flash"}), study.scorer("demo")
+    flash, usual = study.train("flash", FASHION | {"method": "flash", "for_steps": 4}), study.scorer("demo")
     counts = study.counts(2, 4, 8, 16)
     rows = {"Teacher, Euler with CFG": {str(n): usual.score(usual.generator.solver(EULER, n)) for n in counts}}
     for scale in (1.0, 2.0, 4.0):
@@ -241,7 +284,7 @@ def write_graph(folder: Path, model: str, prompt: str, solver: Solver, steps: in
 
 def write_trigger_lora(folder: Path) -> Path:
     """In closed form: it detects the trigger, and moves the prompt to where it would be with the subject's words."""
-    prompts = [*(demo.FOLDER / "cifar10_text_prompts.txt").read_text("utf-8").splitlines(), *PLACES]
+    prompts = [*TRAINING_PROMPTS, *PLACES]
     plain, triggered = (encode_prompts([start + each for each in prompts]) for start in ("", f"{TRIGGER}, "))
     vectors, is_triggered = torch.cat([plain, triggered]), torch.arange(2 * len(prompts)) >= len(prompts)
     down = torch.linalg.solve(vectors.T @ vectors + torch.eye(vectors.shape[1]), vectors.T @ is_triggered.float())
@@ -267,7 +310,7 @@ def trigger(study: Study) -> Result:
         zoom = generator.vae.zoom
         drawn = pictures(setup, 3 if study.quick else 2 * len(PLACES))[:, ::zoom, ::zoom]
         # At 32 pixels the classifier takes many cars for trucks.
-        return share_obeyed(drawn, ["car"]) + share_obeyed(drawn, ["truck"])
+        return fmean(subject in ("car", "truck") for subject in subjects_seen(drawn))
 
     return {
         "Teacher, with the trigger": obeyed(f"{TRIGGER}, ", False),
@@ -292,13 +335,16 @@ def fewer_steps(study: Study) -> Result:
 STUDIES: dict[str, Callable[[Study], Result]] = {
     "text_shortcut": headline_run,
     "text_shortcut_seed_1": partial(trained, {"model": TEXT, "method": "shortcut", "seed": 1}, (2, 3, 4, 8, 16)),
-    "text_flash": partial(trained, {"model": TEXT, "method": "flash"}, (4, 8)),
-    "text_flash_seed_1": partial(trained, {"model": TEXT, "method": "flash", "seed": 1}, (4, 8)),
+    "text_flash": flash_run,
+    "text_flash_seed_1": partial(trained, {"model": TEXT, "method": "flash", "seed": 1}, (4,)),
+    "text_lcm": partial(baseline, "LCM-LoRA"),
+    "text_dmd2": partial(baseline, "DMD2"),
     "text_teacher": partial(teacher, TEXT),
     "text_unguided": unguided,
     "plain_shortcut": partial(trained, {"model": "cifar10", "method": "shortcut"}, (2, 3, 4, 8)),
     "plain_shortcut_seed_1": partial(trained, {"model": "cifar10", "method": "shortcut", "seed": 1}, (2, 3, 4, 8)),
-    "plain_flash": partial(trained, {"model": "cifar10", "method": "flash"}, (4, 8)),
+    "plain_flash": partial(trained, {"model": "cifar10", "method": "flash"}, (4, 32)),
+    "plain_one_step": partial(trained, ONE_STEP, (1, 2, 4)),
     "plain_teacher": partial(teacher, "cifar10"),
     **{f"rates_{model}": partial(sweep, model) for model in SCORERS},
     "trigger": trigger,

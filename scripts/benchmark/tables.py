@@ -25,15 +25,18 @@ def _cells(*seeds: Score, keeps_picture: bool = True) -> list[str]:
     return cells
 
 
+def _cost(run: Results) -> list[str]:
+    return [f"{run['end']['step']:,}", f"{run['end']['seconds'] / 60:.0f}"]
+
+
 def _adapter_rows(prefix: str, results: Results) -> list[list[str]]:
     rows = []
     for method in ("shortcut", "flash"):
         names = (f"{prefix}_{method}", f"{prefix}_{method}_seed_1")
         runs = [results[name]["scores"] for name in names if name in results]
         for steps in runs[0] if runs else ():
-            rows.append(
-                [method.title(), steps, *_cells(*(run[steps] for run in runs), keeps_picture=method != "flash")]
-            )
+            scores = [run[steps] for run in runs if steps in run]
+            rows.append([method.title(), steps, *_cells(*scores, keeps_picture=method != "flash")])
     return rows
 
 
@@ -46,6 +49,16 @@ def headline(results: Results) -> str:
     rows.append(["Teacher, at cfg 1", "20", *_cells(results["text_unguided"])])
     rows += _rival_rows(results["text_teacher"]) + _adapter_rows("text", results)
     return table(["Sampler", "Calls", *MEASURES, "Subject obeyed"], rows)
+
+
+def baselines(results: Results) -> str:
+    names = {"text_shortcut": "Shortcut", "text_flash": "Flash", "text_lcm": "LCM-LoRA", "text_dmd2": "DMD2"}
+    rows = []
+    for key, name in names.items():
+        run = results[key]
+        cost = [f"{run['rate']:g}" if "rate" in run else "Its own", *_cost(run)]
+        rows.append([name, *cost, *_cells(run["scores"]["4"], keeps_picture=name == "Shortcut")])
+    return table(["At 4 steps", "Rate", "Updates", "Minutes", *MEASURES, "Subject obeyed"], rows)
 
 
 def rounds(results: Results) -> str:
@@ -67,6 +80,12 @@ def unguided(results: Results) -> str:
     return table(
         ["Sampler", "Calls", *MEASURES], _rival_rows(results["plain_teacher"]) + _adapter_rows("plain", results)
     )
+
+
+def one_step(results: Results) -> str:
+    run = results["plain_one_step"]
+    rows = [[steps, *_cost(run), *_cells(score)] for steps, score in run["scores"].items()]
+    return table(["Steps", "Updates", "Minutes", *MEASURES], rows)
 
 
 def rates(results: Results) -> str:
@@ -124,7 +143,19 @@ def picture(results: Results) -> None:
 
 
 def publish(results: Results) -> None:
-    for section in (headline, rounds, slider, unguided, rates, trigger, fashion, repair, fewer_steps):
+    for section in (
+        headline,
+        baselines,
+        rounds,
+        slider,
+        unguided,
+        one_step,
+        rates,
+        trigger,
+        fashion,
+        repair,
+        fewer_steps,
+    ):
         try:
             rewrite(section.__name__, section(results))
         except KeyError as missing:

@@ -207,7 +207,7 @@ def test_the_first_rounds_adapter_and_verdict_are_in_use_while_the_run_goes_on(p
     assert json.loads(folder.needs.read_text())["settings"]["prompt_template"] == "{prompt}"
     outlook = json.loads(folder.rounds.read_text())["outlook"]
     with folder.writing(folder.scores) as scratch:
-        scratch.write_text(json.dumps(folder.record() | {"verdict": f"Not yet.\n{outlook} Train longer."}))
+        scratch.write_text(json.dumps(folder.record() | {"verdict": f"Not yet.\n{outlook}\nTrain longer."}))
     expect(panel.locator(".reasons")).to_have_text("Train longer.", timeout=30_000)
 
 

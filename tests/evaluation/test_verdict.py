@@ -85,7 +85,7 @@ def compared(
 def test_the_verdict_says_what_to_do(shift, given, said):
     progress = []
     comparison = compared(setup("adapter", 4, shift), **given, on_progress=lambda *pair: progress.append(pair))
-    found = verdict(comparison, comparison.judged[0], "count", "Train on.")
+    found = verdict(comparison, comparison.judged[0], "count", ["Train on."])
     assert re.fullmatch(said, str(found), re.DOTALL)
     assert found.is_good == said.startswith("Good")
     assert "worse" not in [row.setup.name for row in comparison.rows]

@@ -26,7 +26,8 @@ class FlashSettings(StepSettings):
     perceptual: PerPhase = (1.5, 1.5, 1.5, 1.5)
     dmd: PerPhase = (0.0, 4.0, 4.0, 4.0)
 
-    default_counts = (4, 8)
+    # Each further step draws the picture anew, and loses more than it mends.
+    default_counts = (4,)
 
 
 class PaperFlashSettings(DistillationSettings):
