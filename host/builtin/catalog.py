@@ -26,9 +26,10 @@ _CIFAR10_PLAIN = _CIFAR10 | {
     "guidance": (1, 1),
     "usual_guidance": 1,
     "takes_prompts": False,
-    "sampler": "ipndm",
+    # Samplers of higher order blow bf16's rounding up into speckle, which a student would learn.
+    "sampler": "dpmpp_2m",
     "scheduler": "beta",
-    "steps": 16,
+    "steps": 20,
 }
 _CIFAR10_TEXT = _CIFAR10 | {
     "guidance": (3, 7),

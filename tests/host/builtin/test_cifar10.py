@@ -11,6 +11,9 @@ from fewstep.cli.main import build_parser
 from fewstep.cli.sample import sample
 from fewstep.errors import FewStepError
 from fewstep.host.builtin import cifar10
+from fewstep.host.capture.shorthand import Source
+from fewstep.host.capture.teacher import Teacher
+from fewstep.host.sampling.solvers import EULER
 from fewstep.run import run
 from fewstep.training.config_file import build_config
 from PIL import Image
@@ -59,6 +62,17 @@ def test_it_trains_with_no_data_and_its_adapter_samples(files, unreported, tmp_p
     (prompts := tmp_path / "prompts.txt").write_text("a cat")
     with pytest.raises(FewStepError, match="data: the cifar10 model takes no prompt"):
         run.train(build_config(settings | {"data": str(prompts)}))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("model", "prompt"), [("cifar10", ""), ("cifar10_text", "a red truck")])
+def test_the_sampler_that_a_student_learns_leaves_no_speckle(model, prompt, files):
+    def speckle(example):
+        red, green, _ = example.sample(example.noise(0), 0)[0].float()
+        return (red - green).diff(n=2, dim=0).diff(n=2, dim=1).abs().mean()
+
+    own = Teacher(Source(model=model, precision="bf16")).example(prompt)
+    assert speckle(own) < 2 * speckle(EULER.applied(own, 20))
 
 
 @pytest.mark.parametrize("fp8_base", [False, True])
