@@ -8,7 +8,6 @@ from fewstep.samplers.noise import Stream, Streams
 from fewstep.samplers.schedule import add_noise, path_velocity, per_row, velocity_to_data
 from fewstep.training.contract import (
     ONE_PASS,
-    Batches,
     Denoiser,
     GuidanceRange,
     Losses,
@@ -73,7 +72,6 @@ class Dmd2:
     """
 
     realism: Realism
-    batches: Batches
     streams: Streams
     guidance: GuidanceRange
     critics: torch.optim.Optimizer
@@ -99,10 +97,10 @@ class Dmd2:
 
     def _samples(self, number: int, stream: Stream) -> Samples:
         """The paper's backward simulation: the student takes some of its steps, and the last has a gradient."""
-        net, batch = self.realism.net, self.batches(number)
-        rows, conditions = len(batch.conditions), batch.conditions
+        net, (real, conditions) = self.realism.net, self.realism.real(number)
+        rows = len(real)
         levels = net.schedule.level(trained_positions(net, DMD2_STEPS)).float()[: 1 + stream.below(DMD2_STEPS)]
-        data = torch.zeros(batch.shape, device=net.device)
+        data = torch.zeros_like(real)
         for level in levels[:, None].expand(-1, rows):
             x = add_noise(data.detach(), stream.normal_like(data), level)
             with torch.set_grad_enabled(torch.is_grad_enabled() and bool(level[0] == levels[-1])):
@@ -128,7 +126,7 @@ def as_dmd2(run: Run, real: RealLatents) -> None:
     critics = [run.trainer.trained.pop(name).weights for name in ("critic", "discriminator")]
     optimizer = torch.optim.AdamW([weight for each in critics for weight in each.values()], run.trainer.controller.rate)
     realism = replace(own.realism, real=real)
-    _train_on(run, Dmd2(realism, run.batches, own.streams, run.plan.config.guidance, optimizer))
+    _train_on(run, Dmd2(realism, own.streams, run.plan.config.guidance, optimizer))
 
 
 def _train_on(run: Run, objective: LatentConsistency | Dmd2) -> None:

@@ -194,7 +194,7 @@ def teacher_pictures(run: Run, study: Study) -> RealLatents:
     """As many as a default run learns from. The published recipes take a dataset, so these cost them no time."""
     config, store = run.plan.config, TensorCache(study.folder.with_name("teacher_pictures"))
     pool = RolloutPool(run.net, RolloutSettings(), run.batches, config.seed, config.guidance, store)
-    rollouts = [pool.get(number) for number in range(1 if study.quick else BASELINE_BATCHES)]
+    rollouts = [pool.get(number) for number in range(min(config.steps, BASELINE_BATCHES))]
 
     def real(step: int) -> tuple[torch.Tensor, Sequence[Condition]]:
         rollout = rollouts[step % len(rollouts)]
@@ -207,15 +207,16 @@ def baseline(name: str, study: Study) -> Result:
     """The rate is chosen at a quarter of the length, on other seeds and prompts."""
     convert, changes, rates = BASELINES[name]
     settings = {"model": TEXT, "method": "flash", "targets": "paper", "optimizer": "adamw", "placement": "even"}
-    settings |= changes
+    # With no reuse, a run encodes the prompts of as many batches as it has updates.
+    settings |= changes | {"rollout_reuse": 1}
     scorer = study.scorer(TEXT, prompts=TRAINING_PROMPTS[-64:], count=64, seed=2 * SEED)
 
     def prepare(run: Run) -> None:
         convert(run, teacher_pictures(run, study))
 
-    def kid_at(rate: float) -> float:
+    def kid_at(rate: float) -> list[float]:
         folder = study.train(f"{rate:g}", settings | {"lr": rate, "steps": changes["steps"] // 4}, prepare)
-        return scorer.adapter(folder.adapter, (4,))["4"]["kid"][0]
+        return scorer.adapter(folder.adapter, (4,))["4"]["kid"]
 
     tried = {rate: kid_at(rate) for rate in rates}
     best = min(tried, key=tried.__getitem__)
