@@ -65,8 +65,8 @@ BASELINE_BATCHES = 80
 DMD2 = {"dmd": 1, "dmd_power": 1, "colour": 0, "adversarial": 1, "discriminator_positions": [0.01, 0.25, 0.5, 0.75]}
 # With the updates that take a CPU as long as a default Shortcut run, and the rates to try.
 BASELINES: dict[str, tuple[Callable[[Run, RealLatents], None], dict[str, Any], tuple[float, ...]]] = {
-    "LCM-LoRA": (as_lcm, {"dmd": 0, "steps": 1200}, (1e-4, 3e-4, 1e-3)),
-    "DMD2": (as_dmd2, DMD2 | {"steps": 160}, (3e-5, 1e-4, 3e-4)),
+    "LCM-LoRA": (as_lcm, {"dmd": 0, "steps": 640}, (1e-4, 3e-4, 1e-3)),
+    "DMD2": (as_dmd2, DMD2 | {"steps": 96}, (1e-4, 3e-4, 1e-3)),
 }
 
 
