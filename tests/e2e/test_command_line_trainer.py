@@ -59,6 +59,14 @@ def same_files(first, second):
 
 
 @pytest.mark.slow
+def test_a_windows_console_is_told_of_a_folder_that_it_cannot_spell(tmp_path, monkeypatch):
+    monkeypatch.setenv("PYTHONIOENCODING", "cp1252")
+    result = run_trainer(write_config(tmp_path / "猫", steps=1))
+    assert result.returncode == 0 and "Traceback" not in result.stderr
+    assert re.search(r"Adapter: .*\\u732b", result.stdout)
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize("method", ["shortcut", "flash"])
 def test_a_run_that_is_killed_and_stopped_ends_bit_identical(method, tmp_path):
     settings = {"method": method, "steps": 30, "ema": 0.9, "accumulation": 2, "batch_size": 2, "save_every": 2}

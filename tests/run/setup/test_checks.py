@@ -86,6 +86,13 @@ def test_a_detached_attention_mlp_or_residual_path_is_refused(name, precision, m
     assert not any(weight.any() for key, weight in net.trainable("student").items() if "lora_B" in key)
 
 
+def test_in_fp32_a_gradient_that_is_six_percent_short_is_refused(make_training):
+    training = make_training("flux", precision="fp32", gradient_checkpointing=False)
+    net, batch = training.net, training.collate([1])
+    net.model.diffusion_model.final_layer.register_forward_hook(lambda _, __, out: out.lerp(out.detach(), 0.06))
+    assert "predicts 94%" in checks.gradient_problem(net, batch, stock_noise(batch.shape), torch.tensor([0.6]))
+
+
 def build_stored_as(storage, name):
     if storage == "scaled":
         return quantised_files.build_scaled_fp8(name)
