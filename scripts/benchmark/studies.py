@@ -160,7 +160,7 @@ def headline_run(study: Study) -> Result:
 
 def flash_run(study: Study) -> Result:
     """Also as a plain LoRA under the stock `lcm`, which takes every step that it is asked for."""
-    result = trained({"model": TEXT, "method": "flash"}, (4, 32), study)
+    result = trained({"model": TEXT, "method": "flash"}, (4,), study)
     plain = as_anothers(RunFolder(study.folder / "run").adapter, "plain")
     return result | {"plain": study.scorer(TEXT).adapter(plain, study.counts(4, 8, 32))}
 
@@ -226,13 +226,13 @@ def baseline(name: str, study: Study) -> Result:
 def fashion(study: Study) -> Result:
     shortcut = study.train("shortcut", FASHION | {"method": "shortcut", "for_steps": [2, 3, 4, 8]})
     narrow = study.train("narrow", FASHION | {"method": "shortcut"})
-    flash, usual = study.train("flash", FASHION | {"method": "flash", "for_steps": 4}), study.scorer("demo")
+    flash, usual = study.train("flash", FASHION | {"method": "flash"}), study.scorer("demo")
     counts = study.counts(2, 4, 8, 16)
     rows = {"Teacher, Euler with CFG": {str(n): usual.score(usual.generator.solver(EULER, n)) for n in counts}}
     for scale in (1.0, 2.0, 4.0):
         rows[f"Shortcut, guidance {scale:g}"] = study.scorer("demo", guidance=scale).adapter(shortcut.adapter, counts)
     rows["Shortcut, `for_steps: [4, 8]`"] = usual.adapter(narrow.adapter, study.counts(4, 8, 16))
-    return rows | {"Flash": usual.adapter(flash.adapter, study.counts(4, 8, 16))}
+    return rows | {"Flash, `for_steps: [4, 8]`": usual.adapter(flash.adapter, study.counts(4, 8, 16))}
 
 
 def repair(study: Study) -> Result:
@@ -344,7 +344,7 @@ STUDIES: dict[str, Callable[[Study], Result]] = {
     "text_unguided": unguided,
     "plain_shortcut": partial(trained, {"model": "cifar10", "method": "shortcut"}, (2, 3, 4, 8)),
     "plain_shortcut_seed_1": partial(trained, {"model": "cifar10", "method": "shortcut", "seed": 1}, (2, 3, 4, 8)),
-    "plain_flash": partial(trained, {"model": "cifar10", "method": "flash"}, (4, 32)),
+    "plain_flash": partial(trained, {"model": "cifar10", "method": "flash"}, (4,)),
     "plain_one_step": partial(trained, ONE_STEP, (1, 2, 4)),
     "plain_teacher": partial(teacher, "cifar10"),
     **{f"rates_{model}": partial(sweep, model) for model in SCORERS},

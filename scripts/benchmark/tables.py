@@ -35,7 +35,7 @@ def _adapter_rows(prefix: str, results: Results) -> list[list[str]]:
         names = (f"{prefix}_{method}", f"{prefix}_{method}_seed_1")
         runs = [results[name]["scores"] for name in names if name in results]
         for steps in runs[0] if runs else ():
-            scores = [run[steps] for run in runs if steps in run]
+            scores = [run[steps] for run in runs]
             rows.append([method.title(), steps, *_cells(*scores, keeps_picture=method != "flash")])
     return rows
 
@@ -48,14 +48,16 @@ def headline(results: Results) -> str:
     rows = [["Teacher, at cfg 5", "40", *_cells(results["text_teacher"]["own"])]]
     rows.append(["Teacher, at cfg 1", "20", *_cells(results["text_unguided"])])
     rows += _rival_rows(results["text_teacher"]) + _adapter_rows("text", results)
+    for steps, score in results.get("text_flash", {}).get("plain", {}).items():
+        rows.append(["Flash, as a plain LoRA under `lcm`", steps, *_cells(score, keeps_picture=False)])
     return table(["Sampler", "Calls", *MEASURES, "Subject obeyed"], rows)
 
 
 def baselines(results: Results) -> str:
     names = {"text_shortcut": "Shortcut", "text_flash": "Flash", "text_lcm": "LCM-LoRA", "text_dmd2": "DMD2"}
     rows = []
-    for key, name in names.items():
-        run = results[key]
+    for key in filter(results.__contains__, names):
+        run, name = results[key], names[key]
         cost = [f"{run['rate']:g}" if "rate" in run else "Its own", *_cost(run)]
         rows.append([name, *cost, *_cells(run["scores"]["4"], keeps_picture=name == "Shortcut")])
     return table(["At 4 steps", "Rate", "Updates", "Minutes", *MEASURES, "Subject obeyed"], rows)
@@ -95,6 +97,7 @@ def rates(results: Results) -> str:
             *(f"{each['grey']:.1f} ± {each['grey_error']:.1f}" for each in results[f"rates_{model}"].values()),
         ]
         for model in SCORERS
+        if f"rates_{model}" in results
     ]
     return table(["Teacher", "Its own rate", "With rounding noise", *(f"`lr: {rate:g}`" for rate in SWEPT_RATES)], rows)
 
@@ -109,7 +112,7 @@ def fashion(results: Results) -> str:
     def cell(name: str, score: Score | None) -> str:
         if not score:
             return ""
-        aside = f"contrast {score['contrast']:+.1%}" if name == "Flash" else f"{score['grey']:.1f}"
+        aside = f"contrast {score['contrast']:+.1%}" if name.startswith("Flash") else f"{score['grey']:.1f}"
         return f"{score['kid'][0]:.1f} ({aside})"
 
     setups = results["fashion"]
