@@ -62,6 +62,9 @@ FASHION = {"model": "demo", "saturation": 0, "for_steps": [4, 8]}
 LCM = {"method": "flash", "optimizer": "adamw", "lr": 1e-3, "dmd": 0, "placement": "even", "steps": 600}
 ONE_STEP = {"model": "cifar10", "method": "shortcut", "for_steps": [1, 2, 4], "steps": 1280}
 BASELINE_BATCHES = 80
+PUBLISHED: dict[str, Any] = {"model": TEXT, "method": "flash", "targets": "paper", "placement": "even"}
+# With no reuse, a run encodes the prompts of as many batches as it has updates.
+PUBLISHED |= {"optimizer": "adamw", "rollout_reuse": 1}
 DMD2 = {"dmd": 1, "dmd_power": 1, "colour": 0, "adversarial": 1, "discriminator_positions": [0.01, 0.25, 0.5, 0.75]}
 # With the updates that take a CPU as long as a default Shortcut run, and the rates to try.
 BASELINES: dict[str, tuple[Callable[[Run, RealLatents], None], dict[str, Any], tuple[float, ...]]] = {
@@ -193,7 +196,7 @@ def sweep(model: str, study: Study) -> Result:
 def teacher_pictures(run: Run, study: Study) -> RealLatents:
     """As many as a default run learns from. The published recipes take a dataset, so these cost them no time."""
     config, store = run.plan.config, TensorCache(study.folder.with_name("teacher_pictures"))
-    pool = RolloutPool(run.net, RolloutSettings(), run.batches, config.seed, config.guidance, store)
+    pool = RolloutPool(run.net, RolloutSettings.model_validate({}), run.batches, config.seed, config.guidance, store)
     rollouts = [pool.get(number) for number in range(min(config.steps, BASELINE_BATCHES))]
 
     def real(step: int) -> tuple[torch.Tensor, Sequence[Condition]]:
@@ -206,9 +209,7 @@ def teacher_pictures(run: Run, study: Study) -> RealLatents:
 def baseline(name: str, study: Study) -> Result:
     """The rate is chosen at a quarter of the length, on other seeds and prompts."""
     convert, changes, rates = BASELINES[name]
-    settings = {"model": TEXT, "method": "flash", "targets": "paper", "optimizer": "adamw", "placement": "even"}
-    # With no reuse, a run encodes the prompts of as many batches as it has updates.
-    settings |= changes | {"rollout_reuse": 1}
+    settings = PUBLISHED | changes
     scorer = study.scorer(TEXT, prompts=TRAINING_PROMPTS[-64:], count=64, seed=2 * SEED)
 
     def prepare(run: Run) -> None:
