@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 import torch
 from fewstep.run.setup.builder import Run
 from fewstep.samplers.noise import Stream, Streams
-from fewstep.samplers.schedule import add_noise, path_velocity, per_row, velocity_to_data
+from fewstep.samplers.schedule import add_noise, per_row, velocity_to_data
 from fewstep.training.contract import (
     ONE_PASS,
     Denoiser,
@@ -19,10 +19,9 @@ from fewstep.training.contract import (
 from fewstep.training.microbatches import backward_mean
 from fewstep.training.objectives.distillation import Distillation
 from fewstep.training.objectives.losses import distance
-from fewstep.training.objectives.realism import Realism, Samples
+from fewstep.training.objectives.realism import Realism, Samples, denoising_loss
 from fewstep.training.rollouts import guided_velocity
 from torch import Tensor
-from torch.nn.functional import mse_loss
 
 SOLVER_STEPS = 50
 HUBER = 0.001
@@ -112,8 +111,7 @@ class Dmd2:
         level = net.schedule.level(stream.uniform(len(noise), 0.01, 0.99))
         x = add_noise(samples.latents, noise, level)
         velocity = net.velocity("critic", x, level, samples.conditions, samples.guidance, samples.jump)
-        scale = per_row(net.schedule.input_scale(level), x)
-        return mse_loss(velocity / scale, path_velocity(samples.latents, noise) / scale)
+        return denoising_loss(net, velocity, samples.latents, noise, level)
 
 
 def as_lcm(run: Run, real: RealLatents | None = None) -> None:

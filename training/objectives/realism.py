@@ -79,6 +79,12 @@ def build_discriminator(net: Denoiser, batch: Batch) -> Discriminator:
     return Discriminator(features.shape[1]).to(net.device)
 
 
+def denoising_loss(net: Denoiser, velocity: Tensor, sample: Tensor, noise: Tensor, level: Tensor) -> Tensor:
+    # In sigma's units a velocity's error grows with the noise, and the noisiest rows would drown the rest.
+    scale = per_row(net.schedule.input_scale(level), sample)
+    return mse_loss(velocity / scale, path_velocity(sample, noise) / scale)
+
+
 @dataclass(frozen=True)
 class Realism:
     """Each method returns the student's loss and the other network's. They share one pass over the samples."""
@@ -128,9 +134,7 @@ class Realism:
         critic_loss = None
         if self.settings.trains_critic:
             velocity = net.velocity("critic", x, level, conditions, samples.guidance, samples.jump)
-            # In sigma's units a velocity's error grows with the noise, and the noisiest rows would drown the rest.
-            scale = per_row(net.schedule.input_scale(level), x)
-            critic_loss = mse_loss(velocity / scale, path_velocity(sample, noise) / scale)
+            critic_loss = denoising_loss(net, velocity, sample, noise, level)
         else:
             with torch.no_grad():
                 velocity = net.velocity("student", x, level, conditions, samples.guidance)
